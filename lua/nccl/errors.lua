@@ -1,0 +1,44 @@
+-- Errors raised from Lua, in the form that the native module uses.
+local errors = {}
+
+--- What the chunk name of every file of this package starts with.
+---@type string
+errors.sourcePrefix = debug.getinfo(1, 'S').source:gsub('errors%.lua$', '')
+
+--- The position of the nearest caller outside this package, as `file:line: `.
+---@return string
+local function position()
+  for level = 3, 64 do
+    local frame = debug.getinfo(level, 'Sl')
+    if not frame then
+      break
+    end
+    if frame.currentline > 0 and frame.source:sub(1, #errors.sourcePrefix) ~= errors.sourcePrefix then
+      return ('%s:%d: '):format(frame.short_src, frame.currentline)
+    end
+  end
+  return ''
+end
+
+--- Raises `file:line: name: message [kind]`.
+---@param name string the public function at fault
+---@param message string
+---@param kind? nccl.ErrorKind `'invalid argument'` by default
+function errors.raise(name, message, kind)
+  error(('%s%s: %s [%s]'):format(position(), name, message, kind or 'invalid argument'), 0)
+end
+
+--- A value as an error message shows it.
+---@param value any
+---@return string
+function errors.show(value)
+  local kind = type(value)
+  if kind == 'string' then
+    return "'" .. value .. "'"
+  elseif kind == 'number' or kind == 'boolean' or kind == 'nil' then
+    return tostring(value)
+  end
+  return 'a ' .. kind
+end
+
+return errors
