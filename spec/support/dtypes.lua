@@ -1,0 +1,148 @@
+-- The ten element types, and their bytes, in plain Lua.
+local dtypes = {}
+
+dtypes.integers = { 'int8', 'uint8', 'int32', 'uint32', 'int64', 'uint64' }
+dtypes.floats = { 'float16', 'bfloat16', 'float32', 'float64' }
+dtypes.all = { 'int8', 'uint8', 'int32', 'uint32', 'int64', 'uint64', 'float16', 'bfloat16', 'float32', 'float64' }
+
+-- `fraction` is the number of stored significand bits; only floats have it.
+dtypes.info = {
+  int8 = { size = 1, signed = true },
+  uint8 = { size = 1 },
+  int32 = { size = 4, signed = true },
+  uint32 = { size = 4 },
+  int64 = { size = 8, signed = true },
+  uint64 = { size = 8 },
+  float16 = { size = 2, fraction = 10, bias = 15 },
+  bfloat16 = { size = 2, fraction = 7, bias = 127 },
+  float32 = { size = 4, fraction = 23, bias = 127 },
+  float64 = { size = 8, fraction = 52, bias = 1023 },
+}
+
+local unpack = rawget(table, 'unpack') or rawget(_G, 'unpack')
+
+local function exponent(info, magnitude)
+  local lowest = 1 - info.bias
+  if magnitude < 2 ^ lowest then
+    return lowest
+  end
+  local e = math.floor(math.log(magnitude) / math.log(2))
+  return 2 ^ e > magnitude and e - 1 or 2 ^ (e + 1) <= magnitude and e + 1 or e
+end
+
+--- One unit in the last place of a float type, at the magnitude of `x`.
+function dtypes.ulp(dtype, x)
+  local info = dtypes.info[dtype]
+  return 2 ^ (exponent(info, math.abs(x)) - info.fraction)
+end
+
+--- `x` rounded to a float type: to nearest, ties to even.
+function dtypes.round(dtype, x)
+  if dtype == 'float64' or x ~= x or x == 0 or math.abs(x) == math.huge then
+    return x
+  end
+  local unit = dtypes.ulp(dtype, x)
+  local units = math.abs(x) / unit
+  local rest = units % 1
+  units = units - rest
+  if rest > 0.5 or (rest == 0.5 and units % 2 == 1) then
+    units = units + 1
+  end
+  local magnitude = units * unit
+  if magnitude >= 2 ^ (dtypes.info[dtype].bias + 1) then
+    magnitude = math.huge
+  end
+  return x < 0 and -magnitude or magnitude
+end
+
+local function littleEndian(whole, size)
+  local digits = {}
+  for i = 1, size do
+    digits[i] = whole % 256
+    whole = (whole - digits[i]) / 256
+  end
+  return string.char(unpack(digits))
+end
+
+-- A float is split into its top two bytes, which hold the sign and the exponent, and the rest, so
+-- that no step needs more than 53 bits.
+local function encodeFloat(dtype, x)
+  local info = dtypes.info[dtype]
+  x = dtypes.round(dtype, x * 1.0)
+  local one, low, magnitude = 2 ^ info.fraction, 256 ^ (info.size - 2), math.abs(x)
+  local field, fraction = 2 * info.bias + 1, x ~= x and one / 2 or 0
+  if magnitude < math.huge then
+    local e = exponent(info, magnitude)
+    local units = magnitude / 2 ^ (e - info.fraction)
+    field, fraction = units < one and 0 or e + info.bias, units % one
+  end
+  local sign = (x < 0 or 1 / x < 0) and 32768 or 0
+  local top = sign + field * (one / low) + math.floor(fraction / low)
+  return littleEndian(fraction % low, info.size - 2) .. littleEndian(top, 2)
+end
+
+local function decodeFloat(info, bytes, at)
+  local rest = 0.0
+  for i = at + info.size - 3, at, -1 do
+    rest = rest * 256 + bytes:byte(i)
+  end
+  local top = bytes:byte(at + info.size - 1) * 256 + bytes:byte(at + info.size - 2)
+  local one, low = 2 ^ info.fraction, 256 ^ (info.size - 2)
+  local field, fraction = math.floor(top % 32768 / (one / low)), top % (one / low) * low + rest
+  local magnitude
+  if field == 2 * info.bias + 1 then
+    magnitude = fraction == 0 and math.huge or 0 / 0
+  else
+    magnitude = (field == 0 and fraction or fraction + one) * 2 ^ (math.max(field, 1) - info.bias - info.fraction)
+  end
+  return top >= 32768 and -magnitude or magnitude
+end
+
+local function decodeInteger(info, bytes, at)
+  local value = bytes:byte(at + info.size - 1) + 0.0
+  if info.signed and value >= 128 then
+    value = value - 256
+  end
+  for i = at + info.size - 2, at, -1 do
+    value = value * 256 + bytes:byte(i)
+  end
+  return value
+end
+
+--- The bytes of a list of numbers. Floats round and integers wrap; integers are exact up to 2^53.
+function dtypes.encode(dtype, numbers)
+  local info, parts = dtypes.info[dtype], {}
+  for i, x in ipairs(numbers) do
+    parts[i] = info.fraction and encodeFloat(dtype, x) or littleEndian(x, info.size)
+  end
+  return table.concat(parts)
+end
+
+--- Element `index` of `bytes` as a Lua float, which rounds an integer beyond 2^53.
+function dtypes.element(dtype, bytes, index)
+  local info = dtypes.info[dtype]
+  return (info.fraction and decodeFloat or decodeInteger)(info, bytes, (index - 1) * info.size + 1)
+end
+
+--- Every element of `bytes`.
+function dtypes.decode(dtype, bytes)
+  local numbers = {}
+  for i = 1, #bytes / dtypes.info[dtype].size do
+    numbers[i] = dtypes.element(dtype, bytes, i)
+  end
+  return numbers
+end
+
+--- The bytes of elements written in hexadecimal, most significant digit first: `hex('7fff', '8000')`.
+function dtypes.hex(...)
+  local parts = {}
+  for i, digits in ipairs { ... } do
+    local bytes = digits:gsub('..', function(pair)
+      return string.char(tonumber(pair, 16))
+    end)
+    parts[i] = bytes:reverse()
+  end
+  return table.concat(parts)
+end
+
+return dtypes
