@@ -1,0 +1,176 @@
+//! `lua-nccl run`: starts the ranks of a job on this machine and sees that they end together.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::ExitStatus;
+use std::time::{Duration, Instant};
+
+use rustix::process::Signal;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::rendezvous::file_store::FileStore;
+
+mod rank;
+mod relay;
+mod signals;
+mod variables;
+
+use rank::Rank;
+use relay::Relay;
+use signals::Signals;
+use variables::Variables;
+
+/// How long ranks have before each harsher signal. It covers the 2 s in which they notice a lost peer and say so.
+const GRACE: Duration = Duration::from_millis(2500);
+
+/// What to run.
+#[derive(Clone, Debug)]
+pub struct Job {
+    /// The program and its arguments, the same for every rank.
+    pub command: Vec<OsString>,
+    pub ranks: usize,
+    /// Whether each line of output starts with its rank.
+    pub prefix: bool,
+    /// Whether there are more ranks than GPUs.
+    pub share_gpus: bool,
+}
+
+/// Runs `job` to its end. The status is 0, or that of the first rank to fail, or 128 plus the signal that stopped it.
+pub fn run(job: &Job) -> Result<i32> {
+    if job.command.is_empty() || job.ranks == 0 {
+        return Err(Error::new(ErrorKind::InvalidArgument, "a job needs a command and at least one rank"));
+    }
+    let status = start_and_supervise(job);
+    // Ranks that were killed could not remove their own records.
+    let named = std::env::var("LUA_NCCL_RENDEZVOUS").unwrap_or_default();
+    FileStore::sweep(Some(named.trim()).filter(|path| !path.is_empty()).map(Path::new));
+    status.map_err(|error| Error::new(ErrorKind::Io, format!("cannot run {}: {error}", job.command[0].display())))
+}
+
+fn start_and_supervise(job: &Job) -> io::Result<i32> {
+    // Dropped in reverse: the ranks are killed, signals get their old meaning, and the last output is passed on.
+    let mut relay = Relay::default();
+    let signals = Signals::catch()?;
+    let mut ranks = Vec::new();
+
+    let variables = Variables::new(job)?;
+    if job.share_gpus {
+        say("there are more ranks than GPUs, so ranks share them through NCCL's socket transport (NCCL_HOSTID): \
+             results are right, timings mean nothing");
+    }
+    for index in 0..job.ranks {
+        let mut rank = Rank::start(job, index, variables.of_rank(index))?;
+        rank.relay_output(&mut relay)?;
+        ranks.push(rank);
+    }
+    Supervisor { ranks, status: None, next: None }.watch(&signals)
+}
+
+struct Supervisor {
+    /// Those still running.
+    ranks: Vec<Rank>,
+    /// Set once the job is bound to fail.
+    status: Option<i32>,
+    /// The signal that the remaining ranks get next, and when.
+    next: Option<(Instant, Signal)>,
+}
+
+impl Supervisor {
+    fn watch(mut self, signals: &Signals) -> io::Result<i32> {
+        while !self.ranks.is_empty() {
+            let patience = self.next.map(|(when, _)| when.saturating_duration_since(Instant::now()));
+            for signal in signals.wait(patience)? {
+                self.answer(signal)?;
+            }
+            self.collect_ended()?;
+            if let Some((_, signal)) = self.next.filter(|&(when, _)| when <= Instant::now() && !self.ranks.is_empty()) {
+                let numbers: Vec<_> = self.ranks.iter().map(|rank| rank.number().to_string()).collect();
+                let verb = if signal == Signal::KILL { "killing" } else { "ending" };
+                say(&format!("{verb} rank{} {}", if numbers.len() > 1 { "s" } else { "" }, numbers.join(", ")));
+                self.end_with(signal);
+            }
+        }
+        Ok(self.status.unwrap_or(0))
+    }
+
+    fn answer(&mut self, signal: Signal) -> io::Result<()> {
+        match signal {
+            Signal::CHILD | Signal::PIPE => {}
+            Signal::TSTP => {
+                self.send(Signal::STOP);
+                rustix::process::kill_process(rustix::process::getpid(), Signal::STOP)?;
+            }
+            Signal::CONT => self.send(Signal::CONT),
+            _ if self.status.is_some() => self.end_with(Signal::KILL),
+            _ => {
+                self.status = Some(128 + signal.as_raw());
+                self.end_with(signal);
+            }
+        }
+        Ok(())
+    }
+
+    fn collect_ended(&mut self) -> io::Result<()> {
+        let mut failed = Vec::new();
+        for rank in &mut self.ranks {
+            failed.extend(rank.poll()?.filter(|status| !status.success()).map(|status| (rank.number(), status)));
+        }
+        self.ranks.retain(Rank::is_running);
+        // Of ranks that are found ended together, one with the status of a Lua error has more likely lost its peer.
+        let first = failed.into_iter().min_by_key(|(_, status)| status.code() == Some(1));
+        if let (None, Some((number, status))) = (self.status, first) {
+            self.status = Some(shell_status(status));
+            self.next = Some((Instant::now() + GRACE, Signal::TERM));
+            say(&format!("rank {number} failed first: {}", describe(status)));
+        }
+        Ok(())
+    }
+
+    fn end_with(&mut self, signal: Signal) {
+        self.send(signal);
+        // A stopped rank acts on nothing but SIGKILL until it is continued.
+        self.send(Signal::CONT);
+        self.next = (signal != Signal::KILL).then(|| (Instant::now() + GRACE, Signal::KILL));
+    }
+
+    fn send(&self, signal: Signal) {
+        self.ranks.iter().for_each(|rank| rank.send(signal));
+    }
+}
+
+fn shell_status(status: ExitStatus) -> i32 {
+    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
+}
+
+fn describe(status: ExitStatus) -> String {
+    match status.code() {
+        Some(code) => format!("it exited with status {code}"),
+        None => format!("it was killed by {}", status.to_string().replacen(':', "", 1)),
+    }
+}
+
+/// One write, so that it is not mixed with the ranks' lines. A closed stderr is no reason to stop supervising.
+fn say(message: &str) {
+    let _ = io::stderr().write_all(format!("lua-nccl run: {message}\n").as_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn endings_read_as_a_shell_reports_them() {
+        let (exited, killed) = (ExitStatus::from_raw(7 << 8), ExitStatus::from_raw(9));
+        assert_eq!((shell_status(exited), shell_status(killed)), (7, 137));
+        assert_eq!(describe(exited), "it exited with status 7");
+        assert_eq!(describe(killed), "it was killed by signal 9 (SIGKILL)");
+    }
+
+    #[test]
+    fn an_empty_job_is_refused() {
+        assert!(run(&Job { command: vec![], ranks: 1, prefix: false, share_gpus: false }).is_err());
+        assert!(run(&Job { command: vec!["true".into()], ranks: 0, prefix: false, share_gpus: false }).is_err());
+    }
+}

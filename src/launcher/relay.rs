@@ -1,0 +1,109 @@
+//! Passes on the ranks' output a line at a time, each behind its rank.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+/// A longer line is broken, so that a rank cannot make the launcher grow.
+const LONGEST_LINE: u64 = 1 << 20;
+const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+
+/// Stdout and stderr are often one pipe, which mixes long writes.
+static WRITING: Mutex<()> = Mutex::new(());
+
+/// A thread for each pipe, so that a slow reader of our output never delays the supervisor. Dropping it waits until
+/// what the ranks wrote has been passed on.
+#[derive(Default)]
+pub struct Relay {
+    threads: Vec<JoinHandle<io::Result<()>>>,
+    ranks_ended: Arc<AtomicBool>,
+}
+
+impl Relay {
+    pub fn add(&mut self, number: usize, pipe: OwnedFd, sink: impl Write + Send + 'static) -> io::Result<()> {
+        let source = Source { pipe: pipe.into(), ranks_ended: Arc::clone(&self.ranks_ended), left: None };
+        self.threads.push(thread::Builder::new().spawn(move || copy_lines(number, source, sink))?);
+        Ok(())
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.ranks_ended.store(true, Ordering::Release);
+        for thread in self.threads.drain(..) {
+            // A thread that could not write closed its pipe, which is how the rank would have found out by itself.
+            let _ = thread.join();
+        }
+    }
+}
+
+/// A pipe that ends with the ranks, even if something that they started still holds it open.
+struct Source {
+    pipe: File,
+    ranks_ended: Arc<AtomicBool>,
+    /// What remains of the bytes that the pipe held when the ranks had ended.
+    left: Option<u64>,
+}
+
+impl Read for Source {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while !self.ranks_ended.load(Ordering::Acquire) {
+            if poll(&mut [PollFd::new(&self.pipe, PollFlags::IN)], Some(&TICK))? > 0 {
+                return self.pipe.read(buffer);
+            }
+        }
+        let left = self.left.map_or_else(|| rustix::io::ioctl_fionread(&self.pipe), Ok)?;
+        let count = (&self.pipe).take(left).read(buffer)?;
+        self.left = Some(left - count as u64);
+        Ok(count)
+    }
+}
+
+fn copy_lines(number: usize, source: impl Read, mut sink: impl Write) -> io::Result<()> {
+    let mut source = BufReader::new(source);
+    loop {
+        let mut line = format!("[{number}] ").into_bytes();
+        if source.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)? == 0 {
+            return Ok(());
+        }
+        if !line.ends_with(b"\n") {
+            line.push(b'\n');
+        }
+        let _turn = WRITING.lock();
+        sink.write_all(&line)?;
+        sink.flush()?;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn copied(input: &[u8]) -> Vec<u8> {
+        let mut output = Vec::new();
+        copy_lines(2, input, &mut output).unwrap();
+        output
+    }
+
+    #[test]
+    fn every_line_gets_its_rank_and_an_end() {
+        assert_eq!(copied(b"a\n\n\xff\0b"), b"[2] a\n[2] \n[2] \xff\0b\n");
+        assert_eq!(copied(b""), b"");
+        assert!(copied(&vec![b'x'; LONGEST_LINE as usize + 1]).ends_with(b"x\n[2] x\n"));
+    }
+
+    #[test]
+    fn a_pipe_that_stays_open_is_emptied_and_left() {
+        let ((source, mut writer), (mut reader, sink)) = (io::pipe().unwrap(), io::pipe().unwrap());
+        let mut relay = Relay::default();
+        relay.add(1, source.into(), sink).unwrap();
+        writer.write_all(b"last words").unwrap();
+        drop(relay);
+        assert_eq!(io::read_to_string(&mut reader).unwrap(), "[1] last words\n");
+    }
+}

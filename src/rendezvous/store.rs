@@ -1,0 +1,105 @@
+//! What ranks meet through: a small table of keys that all of them can reach.
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// Every value is shorter than this.
+pub const VALUE_LIMIT: usize = 64 * 1024;
+
+/// Leaves room for a scope in a file name of 255 bytes.
+const LONGEST_KEY: usize = 200;
+
+/// A table that the ranks of one job share. Keys are made of `[a-z0-9.-]`, and values are non-empty and shorter than
+/// [`VALUE_LIMIT`]. The keys that a store wrote vanish when it is dropped.
+pub trait Store: Send {
+    /// Writes `key` unless another live store holds it, and says whether it did.
+    fn claim(&mut self, key: &str, value: &[u8]) -> Result<bool>;
+
+    /// Writes or replaces a key that only this process writes.
+    fn set(&mut self, key: &str, value: &[u8]) -> Result<()>;
+
+    /// Reads `key`, without waiting for it to appear.
+    fn get(&mut self, key: &str) -> Result<Option<Vec<u8>>>;
+}
+
+/// The name of `key` in a place that many jobs share. `scope` is any text, so only its hash appears.
+pub(super) fn scoped_name(scope: &str, key: &str) -> Result<String> {
+    let allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'-');
+    if key.is_empty() || key.len() > LONGEST_KEY || !key.bytes().all(allowed) {
+        return Err(Error::new(ErrorKind::InvalidArgument, format!("{key:?} is not a valid rendezvous key")));
+    }
+    Ok(format!("lua-nccl-{:032x}-{key}", fnv1a(scope.as_bytes())))
+}
+
+/// Whether [`scoped_name`] could have made `name`.
+pub(super) fn is_scoped_name(name: &str) -> bool {
+    let parts = name.strip_prefix("lua-nccl-").and_then(|rest| rest.split_once('-'));
+    parts.is_some_and(|(hash, _)| hash.len() == 32 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}
+
+pub(super) fn check_value(value: &[u8]) -> Result<()> {
+    if value.is_empty() || value.len() >= VALUE_LIMIT {
+        let message = format!("a rendezvous record must have 1 to {} bytes, got {}", VALUE_LIMIT - 1, value.len());
+        return Err(Error::new(ErrorKind::InvalidArgument, message));
+    }
+    Ok(())
+}
+
+/// The standard library's hash may change with the compiler, and two builds must meet to find that they differ.
+fn fnv1a(bytes: &[u8]) -> u128 {
+    const BASIS: u128 = 0x6c62_272e_07bb_0142_62b8_2175_6295_c58d;
+    const PRIME: u128 = (1 << 88) + 0x13b;
+    bytes.iter().fold(BASIS, |hash, &byte| (hash ^ u128::from(byte)).wrapping_mul(PRIME))
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+
+    /// What every store must do. `open` makes a new store for a scope.
+    pub fn check_contract<S: Store>(open: impl Fn(&str) -> S) {
+        let (mut first, mut second, mut elsewhere) = (open("job"), open("job"), open("../other job\n"));
+        assert_eq!(second.get("rank.0").unwrap(), None);
+        assert!(first.claim("rank.0", b"\0\xff").unwrap());
+        assert!(!second.claim("rank.0", b"\0\xff").unwrap(), "an equal value is still another claim");
+        assert_eq!(second.get("rank.0").unwrap().unwrap(), b"\0\xff");
+        assert!(first.claim("rank.0", b"\0").unwrap());
+        assert_eq!(first.get("rank.0").unwrap().unwrap(), b"\0");
+
+        assert_eq!(elsewhere.get("rank.0").unwrap(), None);
+        assert!(elsewhere.claim("rank.0", b"x").unwrap());
+
+        let largest = vec![7; VALUE_LIMIT - 1];
+        for value in [&b"small"[..], &largest] {
+            second.set("report", value).unwrap();
+            assert_eq!(first.get("report").unwrap().unwrap(), value);
+        }
+        assert!(second.set("report", b"").is_err());
+        assert!(second.claim("large", &[0; VALUE_LIMIT]).is_err());
+        assert!(second.get("../key").is_err());
+
+        drop(first);
+        assert_eq!(second.get("rank.0").unwrap(), None);
+        assert_eq!(second.get("report").unwrap().unwrap(), largest);
+        assert!(second.claim("rank.0", b"next").unwrap());
+    }
+
+    #[test]
+    fn names_do_not_change_between_builds() {
+        assert_eq!(scoped_name("a", "rank.1").unwrap(), "lua-nccl-d228cb696f1a8caf78912b704e4a8964-rank.1");
+    }
+
+    #[test]
+    fn only_our_names_are_recognized() {
+        assert!(is_scoped_name(&scoped_name("/\0", "a-b").unwrap()));
+        for name in ["lua-nccl-0", "lua-nccl-scm-1.rockspec", "notes.txt", ""] {
+            assert!(!is_scoped_name(name), "{name}");
+        }
+    }
+
+    #[test]
+    fn bad_keys_are_refused() {
+        for key in ["", "A", "a/b", "a b", &"a".repeat(LONGEST_KEY + 1)] {
+            assert!(scoped_name("job", key).is_err(), "{key}");
+        }
+    }
+}

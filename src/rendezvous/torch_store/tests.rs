@@ -1,0 +1,107 @@
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+use std::thread;
+
+use super::super::store::tests::check_contract;
+use super::*;
+
+const SHORT: Duration = Duration::from_millis(200);
+const LONG: Duration = Duration::from_secs(60);
+
+/// What connecting says to a server that runs `serve` and then reads until the client leaves.
+fn refusal(timeout: Duration, serve: impl FnOnce(&mut TcpStream) + Send + 'static) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    thread::spawn(move || {
+        let (mut client, _) = listener.accept().unwrap();
+        serve(&mut client);
+        io::copy(&mut client, &mut io::sink())
+    });
+    TorchStore::connect("127.0.0.1", port, "job", timeout).err().unwrap().to_string()
+}
+
+#[test]
+fn a_store_that_never_comes_is_a_timeout() {
+    // The near end of a connection holds a port on which nothing can listen.
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let holder = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let port = holder.local_addr().unwrap().port();
+    let message = TorchStore::connect("127.0.0.1", port, "job", SHORT).err().unwrap().to_string();
+    assert!(message.contains(&format!("could not reach PyTorch's store at 127.0.0.1:{port}")), "{message}");
+}
+
+#[test]
+fn a_silent_or_dripping_server_is_a_timeout() {
+    assert!(refusal(SHORT, |_| {}).contains("did not answer in 0.2 s"));
+    let drip = |client: &mut TcpStream| {
+        client.write_all(&60_000_u64.to_ne_bytes()).unwrap();
+        while client.write_all(&[0]).is_ok() {
+            thread::sleep(SHORT / 10);
+        }
+    };
+    assert!(refusal(SHORT, drip).contains("did not answer in 0.2 s"));
+}
+
+#[test]
+fn another_service_is_recognized() {
+    let message = refusal(Duration::MAX, |client| client.write_all(b"HTTP/1.1 400 Bad Request\r\n").unwrap());
+    assert!(message.contains("is some other service"), "{message}");
+}
+
+#[test]
+fn a_server_that_hangs_up_is_reported() {
+    let message = refusal(LONG, |client| client.shutdown(std::net::Shutdown::Both).unwrap());
+    assert!(message.contains("closed the connection"), "{message}");
+}
+
+#[test]
+fn replies_are_parsed_within_bounds() {
+    let reply = |length: u64, rest: &[u8]| read_bytes(&mut &[&length.to_ne_bytes()[..], rest].concat()[..]);
+    assert_eq!(reply(2, b"abc").unwrap(), b"ab");
+    assert_eq!(reply(4, b"abc").unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+    assert_eq!(reply(u64::MAX, b"").unwrap_err().kind(), io::ErrorKind::InvalidData);
+}
+
+/// Starts PyTorch's store on loopback for `ranks` ranks, runs `then` beside it, and keeps it until stdin closes.
+fn real_store(libuv: &str, ranks: usize, then: &str) -> (Child, u16) {
+    let program = format!(
+        "import socket, sys, torch.distributed as dist\n\
+         listener = socket.create_server(('127.0.0.1', 0))\n\
+         port = listener.getsockname()[1]\n\
+         print(port, flush=True)\n\
+         store = dist.TCPStore('127.0.0.1', port, {ranks}, True, master_listen_fd=listener.detach(), use_libuv={libuv})\n\
+         {then}\n\
+         sys.stdin.read()"
+    );
+    let mut python = Command::new("python3");
+    let mut server = python.args(["-c", &program]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut port = String::new();
+    BufReader::new(server.stdout.as_mut().unwrap()).read_line(&mut port).unwrap();
+    (server, port.trim().parse().unwrap())
+}
+
+#[test]
+#[ignore = "needs PyTorch: make test-torchrun"]
+fn both_of_pytorchs_servers_keep_the_contract() {
+    for libuv in ["True", "False"] {
+        let (mut server, port) = real_store(libuv, 1, "");
+        check_contract(|scope| TorchStore::connect("localhost", port, scope, LONG).unwrap());
+        assert!(server.wait().unwrap().success());
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch: make test-torchrun"]
+fn pytorch_counts_us_as_a_rank_and_reads_our_id() {
+    let then = "for prefix in ('default_pg', '0/', 'cuda/'): store = dist.PrefixStore(prefix, store)\n\
+                assert store.get('0') == bytes(range(128))";
+    let (mut server, port) = real_store("True", 2, then);
+    let id: Vec<u8> = (0..128).collect();
+    let mut store = TorchStore::connect("127.0.0.1", port, "job", LONG).unwrap();
+    assert_eq!(store.default_group_id().unwrap(), None);
+    store.publish_default_group_id(&id).unwrap();
+    drop(store);
+    assert_eq!(TorchStore::connect("127.0.0.1", port, "job", LONG).unwrap().default_group_id().unwrap(), Some(id));
+    assert!(server.wait().unwrap().success());
+}
