@@ -1,0 +1,37 @@
+-- The command `lua-nccl`: parses its arguments and hands them to a subcommand.
+local argparse = require 'argparse'
+
+local SUBCOMMANDS = { 'run', 'perf', 'doctor' }
+
+--- An error of the library's is the user's to mend and needs no traceback. Any other is a bug.
+---@param message any
+---@return string
+local function explain(message)
+  local nccl = package.loaded.nccl
+  if type(nccl) == 'table' and type(message) == 'string' and nccl.errorKind(message) then
+    return (message:gsub('^[^\n]-lua%-nccl:%d+: ', ''))
+  end
+  return debug.traceback(tostring(message), 2)
+end
+
+--- Runs the command.
+---@param argv table<integer, string> Lua's `arg`
+---@return integer status
+return function(argv)
+  local parser = argparse('lua-nccl', 'Launches, measures and checks programs that use nccl for Lua.')
+  parser:command_target('command')
+  local subcommands = {}
+  for _, name in ipairs(SUBCOMMANDS) do
+    subcommands[name] = require('nccl.cli.' .. name)
+    subcommands[name].declare(parser)
+  end
+
+  local args = parser:parse(argv[1] == 'run' and subcommands.run.endOptions(argv) or argv)
+  local ok, outcome = xpcall(function()
+    return subcommands[args.command].run(args)
+  end, explain)
+  if not ok then
+    io.stderr:write(('lua-nccl %s: %s\n'):format(args.command, outcome))
+  end
+  return ok and outcome or 1
+end
