@@ -1,0 +1,151 @@
+---@meta _
+
+---@class nccl
+local nccl = {}
+
+-- ## Collectives
+--
+-- ```lua
+-- local nccl = require 'nccl'
+-- local g = { nccl.tensor({ 1, 2 }, { device = 1 }), nccl.tensor({ 30, 40 }, { device = 2 }) }
+-- nccl.allReduce(g, { op = 'max' })
+-- assert(g[1][2] == 40)
+-- ```
+--
+-- - `inputs` has one tensor for each rank. They agree in type and count, and are on different devices or all in host
+--   memory. A rank, like `root` (default 1), is a position in that list.
+-- - An output has its input's device and type and the exact count, or no elements, and is then resized. It may share
+--   bytes with its input only in place: the same bytes, or the smaller is this rank's slice of the larger.
+-- - A call returns what it wrote and, if it is async, a work.
+-- - Every rank receives the same bits. The `host` and `shared-gpu` transports add in rank order, so results repeat from
+--   run to run. Over NCCL a float sum of n ranks may differ from theirs by n units in the last place of the summed
+--   magnitudes.
+
+--- Integers wrap, and their `avg` rounds the sum toward zero. `min` and `max` ignore NaN.
+---@alias nccl.Op 'sum'|'prod'|'min'|'max'|'avg'
+
+--- A table of these may be passed as `async`, or in place of `outputs`.
+---@class (exact) nccl.Options
+---@field async? boolean Queue the call on each device, and return at once. Whatever next uses the tensors sees the result.
+---@field overlap? boolean Async, on the communicator's own streams. Only a later use of the same bytes waits for it; a pointer that you kept needs `work:wait()`.
+---@field op? nccl.Op For the calls that reduce; `'sum'` by default.
+---@field root? integer For the calls that have one.
+
+--- Combines the inputs and gives every rank the result. In place without `outputs`.
+---@param inputs nccl.Buffer[]
+---@param outputs? nccl.Buffer[]|nccl.Options
+---@param async? boolean|nccl.Options
+---@return nccl.Tensor[] outputs
+---@return nccl.Work work if async
+function nccl.allReduce(inputs, outputs, async) end
+
+--- Combines the inputs on the root. `outputs` is one tensor, or a list that needs only the root's. In place without it.
+---@param inputs nccl.Buffer[]
+---@param outputs? nccl.Buffer|table<integer, nccl.Buffer>|nccl.Options
+---@param async? boolean|nccl.Options
+---@param root? integer
+---@return nccl.Tensor output
+---@return nccl.Work work if async
+function nccl.reduce(inputs, outputs, async, root) end
+
+--- Copies the root's tensor into the others.
+---@param inputs nccl.Buffer[]
+---@param async? boolean|nccl.Options
+---@param root? integer
+---@return nccl.Tensor[] inputs
+---@return nccl.Work work if async
+function nccl.bcast(inputs, async, root) end
+
+--- The same as `bcast`.
+nccl.broadcast = nccl.bcast
+
+--- Gives every rank all inputs, joined along the first dimension. Allocates without `outputs`.
+---@param inputs nccl.Buffer[]
+---@param outputs? nccl.Buffer[]|nccl.Options
+---@param async? boolean|nccl.Options
+---@return nccl.Tensor[] outputs
+---@return nccl.Work work if async
+function nccl.allGather(inputs, outputs, async) end
+
+--- Combines the inputs and gives rank i the i-th of equal parts. Without `outputs` it allocates them, split along the
+--- first dimension if that divides, else flat.
+---@param inputs nccl.Buffer[]
+---@param outputs? nccl.Buffer[]|nccl.Options
+---@param async? boolean|nccl.Options
+---@return nccl.Tensor[] outputs
+---@return nccl.Work work if async
+function nccl.reduceScatter(inputs, outputs, async) end
+
+--- Joins the inputs on the root. Allocates without `output`.
+---@param inputs nccl.Buffer[]
+---@param output? nccl.Buffer|nccl.Options
+---@param async? boolean|nccl.Options
+---@param root? integer
+---@return nccl.Tensor output
+---@return nccl.Work work if async
+function nccl.gather(inputs, output, async, root) end
+
+--- Gives rank i the i-th of equal parts of the root's `input`.
+---@param input nccl.Buffer
+---@param outputs nccl.Buffer[]
+---@param async? boolean|nccl.Options
+---@param root? integer
+---@return nccl.Tensor[] outputs
+---@return nccl.Work work if async
+function nccl.scatter(input, outputs, async, root) end
+
+--- Gives rank i the i-th part of every input, in rank order. Never in place; allocates without `outputs`.
+---@param inputs nccl.Buffer[]
+---@param outputs? nccl.Buffer[]|nccl.Options
+---@param async? boolean|nccl.Options
+---@return nccl.Tensor[] outputs
+---@return nccl.Work work if async
+function nccl.allToAll(inputs, outputs, async) end
+
+--- True if a collective would take this list; else false and the reason. It never raises.
+---@param tensors any
+---@return boolean available
+---@return string? reason
+function nccl.isAvailable(tensors) end
+
+-- ### Work and groups
+--
+-- Queued work keeps its tensors and communicator alive. If it fails unobserved, the error comes from the next wait,
+-- call on that communicator, or read of those tensors.
+
+---@class nccl.Work
+local work = {}
+
+--- Waits, and returns true. If `seconds` pass first it returns false, and the work goes on.
+---@param seconds? number
+---@return boolean
+function work:wait(seconds) end
+
+--- Whether the work has finished.
+---@return boolean
+function work:done() end
+
+--- Launches the calls that `f` makes as one batch, or none of them if `f` raises or yields. An inner group joins the
+--- outer. The calls may be reordered, so none may write bytes that another uses, tensor methods may not touch their
+--- bytes, and `barrier`, `split` and reducing a number are refused. Returns a work only if async.
+---@param f fun()
+---@param async? boolean|{ async?: boolean, overlap?: boolean }
+---@return nccl.Work work if async
+function nccl.group(f, async) end
+
+-- ### Shapes and costs
+
+---@class (exact) nccl.Description
+---@field outputShape integer[] The shape of an output that the call would allocate.
+---@field outputs integer How many ranks have one.
+---@field inPlace boolean Whether the call has an in-place form.
+---@field flops number Operations, over all ranks.
+---@field bytesRead number Over all ranks.
+---@field bytesWritten number Over all ranks.
+---@field busFactor number What nccl-tests multiplies algorithm bandwidth by to get bus bandwidth.
+
+--- Describes a collective without a device. `call` has `ranks`, the `shape` of an input, and `dtype`.
+---@param name string
+---@param call { ranks: integer, shape: nccl.Shape, dtype?: nccl.DType }
+---@return nccl.Description
+function nccl.describe(name, call) end

@@ -1,0 +1,197 @@
+---@meta _
+
+---@class nccl
+local nccl = {}
+
+-- ## Communicators
+--
+-- The functions above find their communicator in `nccl.communicators`, or make it there. A key is the devices in order,
+-- counted from **0** as in nccl.torch (`'2,0,1'`), or `'host:3'` for three host tensors. Set an entry to nil to evict
+-- it; the collector destroys a communicator once nothing uses it. One that is closed or has failed evicts itself.
+
+---@alias nccl.Transport
+---| 'nccl' # Ranks on different GPUs or in different GPU processes, and any GPU ranks with `NCCL_MULTI_RANK_GPU_ENABLE=1`.
+---| 'shared-gpu' # Ranks that are all on one GPU in one process: this module's own kernels.
+---| 'host' # Ranks in host memory: threads, and shared memory between processes.
+
+--- The cached communicator for the first n devices, a list of devices, or a Torch7 IntTensor of **0-based** devices.
+---@param devices integer|integer[]|userdata
+---@return nccl.Communicator
+function nccl.createCommunicators(devices) end
+
+--- Empties the cache.
+function nccl.clearCommunicators() end
+
+---@class nccl.Communicator
+local comm = {}
+
+--- The number of ranks.
+---@return integer
+function comm:size() end
+
+--- The devices of the ranks in this process.
+---@return integer[]
+function comm:devices() end
+
+--- What carries its calls.
+---@return nccl.Transport
+function comm:transport() end
+
+--- The raw `ncclComm_t`, if NCCL carries its calls.
+---@return nccl.Pointer?
+function comm:handle() end
+
+--- Its last 16 calls, oldest first.
+---@return nccl.RecentCall[]
+function comm:recent() end
+
+--- Closes it, and lets queued work finish.
+function comm:close() end
+
+--- Closes it, and abandons queued work.
+function comm:abort() end
+
+---@class (exact) nccl.RecentCall
+---@field call string The method, such as `'allReduce'`.
+---@field count? integer The number of elements.
+---@field dtype? nccl.DType Their type.
+---@field op? nccl.Op If it reduces.
+---@field root? integer If it has one.
+---@field peer? integer Of a send or a receive.
+---@field position string The Lua file and line of the call.
+
+-- ### One process per rank
+
+---@class (exact) nccl.InitOptions
+---@field id? string From `nccl.getUniqueId()`. With `rank` and `size`, it takes the place of a launcher.
+---@field rank? integer This process's rank.
+---@field size? integer The number of ranks.
+---@field device? nccl.Device Chosen by local rank by default. A numbered device becomes current.
+---@field timeout? number Overrides the setting for this communicator.
+---@field check? boolean Overrides the setting for this communicator.
+---@field name? string Tells several worlds of one job apart.
+---@field peers? 'torch' Joins PyTorch's default process group. Experimental, and not with `check`.
+
+--- Joins the other processes that the launcher started. With no launcher and no `id`, it makes a world of one.
+---@param options? nccl.InitOptions
+---@return nccl.Communicator
+function nccl.init(options) end
+
+--- A secret of 128 bytes, for one process to make and hand to the others.
+---@return string
+function nccl.getUniqueId() end
+
+--- This process's rank.
+---@return integer
+function comm:rank() end
+
+--- Its rank among the processes on this machine.
+---@return integer
+function comm:localRank() end
+
+--- Its device.
+---@return integer
+function comm:device() end
+
+--- Returns once every rank has called it.
+function comm:barrier() end
+
+--- Sends to rank `peer`. Nothing is buffered, so put an exchange in `nccl.group`.
+---@param tensor nccl.Buffer
+---@param peer integer
+---@param async? boolean|nccl.Options
+---@return nccl.Tensor tensor
+---@return nccl.Work work if async
+function comm:send(tensor, peer, async) end
+
+--- Receives from rank `peer`.
+---@param tensor nccl.Buffer
+---@param peer integer
+---@param async? boolean|nccl.Options
+---@return nccl.Tensor tensor
+---@return nccl.Work work if async
+function comm:recv(tensor, peer, async) end
+
+--- A communicator of the ranks that give the same `color`, ordered by `key`. A nil color stays out and gets nil.
+---@param color integer|nil
+---@param key? integer
+---@return nccl.Communicator?
+function comm:split(color, key) end
+
+-- ### Collectives as methods
+--
+-- A communicator from `createCommunicators` takes the same lists as the functions do. One from `init` takes one tensor
+-- in place of each list, and nil for what only the root needs.
+
+---@alias nccl.Buffers nccl.Buffer|nccl.Buffer[]
+
+--- As `nccl.allReduce`. Between processes it also takes a number, reduces it as float64 and returns a number.
+---@param inputs nccl.Buffers
+---@param outputs? nccl.Buffers|nccl.Options
+---@param async? boolean|nccl.Options
+---@return nccl.Tensor|nccl.Tensor[] written
+---@return nccl.Work work if async
+---@overload fun(self: nccl.Communicator, x: number, outputs?: nccl.Options, options?: nccl.Options): number
+function comm:allReduce(inputs, outputs, async) end
+
+--- As `nccl.reduce`. A process that is not the root gets nil.
+---@param inputs nccl.Buffers
+---@param outputs? nccl.Buffers|nccl.Options
+---@param async? boolean|nccl.Options
+---@param root? integer
+---@return nccl.Tensor? written
+---@return nccl.Work work if async
+function comm:reduce(inputs, outputs, async, root) end
+
+--- As `nccl.bcast`.
+---@param inputs nccl.Buffers
+---@param async? boolean|nccl.Options
+---@param root? integer
+---@return nccl.Tensor|nccl.Tensor[] written
+---@return nccl.Work work if async
+function comm:bcast(inputs, async, root) end
+
+--- The same as `bcast`.
+comm.broadcast = comm.bcast
+
+--- As `nccl.allGather`.
+---@param inputs nccl.Buffers
+---@param outputs? nccl.Buffers|nccl.Options
+---@param async? boolean|nccl.Options
+---@return nccl.Tensor|nccl.Tensor[] written
+---@return nccl.Work work if async
+function comm:allGather(inputs, outputs, async) end
+
+--- As `nccl.reduceScatter`.
+---@param inputs nccl.Buffers
+---@param outputs? nccl.Buffers|nccl.Options
+---@param async? boolean|nccl.Options
+---@return nccl.Tensor|nccl.Tensor[] written
+---@return nccl.Work work if async
+function comm:reduceScatter(inputs, outputs, async) end
+
+--- As `nccl.gather`. A process that is not the root gets nil.
+---@param inputs nccl.Buffers
+---@param output? nccl.Buffer|nccl.Options
+---@param async? boolean|nccl.Options
+---@param root? integer
+---@return nccl.Tensor? written
+---@return nccl.Work work if async
+function comm:gather(inputs, output, async, root) end
+
+--- As `nccl.scatter`.
+---@param input nccl.Buffer|nil
+---@param outputs nccl.Buffers
+---@param async? boolean|nccl.Options
+---@param root? integer
+---@return nccl.Tensor|nccl.Tensor[] written
+---@return nccl.Work work if async
+function comm:scatter(input, outputs, async, root) end
+
+--- As `nccl.allToAll`.
+---@param inputs nccl.Buffers
+---@param outputs? nccl.Buffers|nccl.Options
+---@param async? boolean|nccl.Options
+---@return nccl.Tensor|nccl.Tensor[] written
+---@return nccl.Work work if async
+function comm:allToAll(inputs, outputs, async) end

@@ -1,0 +1,116 @@
+---@meta nccl
+
+-- ## Conventions
+--
+-- - `require 'nccl'` returns the module, and stores it in the global `nccl` if that is unset. Drivers load at first use.
+-- - Devices, ranks, roots and indexes count from 1. Device 0, or `'cpu'`, is host memory.
+-- - Arguments are checked before any work starts, so a call that is refused changes nothing. `1.5` or `'2'` for a whole
+--   number, an unknown option and a list with a hole are all refused.
+-- - Errors are strings, such as
+--   `train.lua:12: nccl.bcast: root must be a whole number from 1 to 4, got 0 [invalid argument]`.
+-- - Settings, devices and streams are shared by the process. Each Lua state has its own current device and cache.
+
+---@class nccl
+---@field _VERSION string The version of this module.
+---@field communicators table<string, nccl.Communicator> The [communicator](#communicators) cache.
+local nccl = {}
+
+---@alias nccl.ErrorKind
+---| 'invalid argument' # The call is wrong as written.
+---| 'out of memory' # An allocation failed, even after a full collection.
+---| 'unavailable' # A driver, library or feature that the call needs is missing.
+---| 'closed' # The tensor was freed, or the communicator was closed or has failed.
+---| 'timeout' # Other ranks did not arrive before the deadline.
+---| 'peer lost' # Another rank died or left.
+---| 'mismatch' # Ranks made calls that do not match.
+---| 'io' # A file or another system resource failed.
+---| 'cuda' # The driver failed. The message has its status name, number and text.
+---| 'nccl' # NCCL failed. The message has its status name, number and text.
+
+--- The kind at the end of one of this module's errors, or nil for any other value.
+---@param message any
+---@return nccl.ErrorKind?
+function nccl.errorKind(message) end
+
+-- ## Settings
+--
+-- A key that `nccl.configure` is not given comes from its environment variable. Spaces around a variable's value are
+-- ignored, and an empty one counts as unset.
+
+---@class (exact) nccl.Settings
+---@field backend? 'cuda'|'cpu' `LUA_NCCL_BACKEND`. By default `'cuda'` if the driver shows a GPU, else `'cpu'`. A broken driver is an error.
+---@field devices? integer `LUA_NCCL_DEVICES`. How many devices to deal over the GPUs in turn. By default one per GPU, or 4 on `'cpu'`.
+---@field library? string `LUA_NCCL_LIBRARY`. The path of libnccl, 2.18 or later. By default `libnccl.so.2` on the loader's path, then NVIDIA's pip wheel under `VIRTUAL_ENV`, `CONDA_PREFIX`, `PYTHONPATH` or the `python3` on `PATH`.
+---@field timeout? number `LUA_NCCL_TIMEOUT`. Seconds to wait for other ranks; 600 by default.
+---@field check? boolean `LUA_NCCL_CHECK`. GPU processes compare every call before they launch it; off by default.
+
+--- Sets the above. Once a device has been used, it accepts only the values that are in force.
+---@param settings nccl.Settings
+function nccl.configure(settings) end
+
+-- ## Devices
+
+--- A number from 1 for a device; 0 or `'cpu'` for host memory.
+---@alias nccl.Device integer|'cpu'
+
+--- An address: pointer cdata on LuaJIT, or a light userdata.
+---@alias nccl.Pointer ffi.cdata*|lightuserdata
+
+--- The backend in use.
+---@return 'cuda'|'cpu'
+function nccl.backend() end
+
+--- How many numbered devices there are.
+---@return integer
+function nccl.getDeviceCount() end
+
+--- The current device, on which tensors are made by default.
+---@return integer
+function nccl.getDevice() end
+
+--- Changes the current device. Apart from this, only `nccl.init` does.
+---@param device integer
+function nccl.setDevice(device) end
+
+--- Calls `f` with `device` current and returns its results. The old device comes back even if `f` raises.
+---@param device integer
+---@param f fun(): ...
+---@return any ...
+function nccl.withDevice(device, f) end
+
+--- Waits for the work queued on a device; by default the current one.
+---@param device? integer
+function nccl.synchronize(device) end
+
+--- Waits for the work queued on every device.
+function nccl.synchronizeAll() end
+
+--- The CUDA stream that takes a device's work, for your own kernels. Nil on the `'cpu'` backend.
+---@param device? integer
+---@return nccl.Pointer?
+function nccl.getStream(device) end
+
+--- Sends a device's work to your CUDA stream, or with nil to its own again.
+---@param stream nccl.Pointer|nil
+---@param device? integer
+function nccl.setStream(stream, device) end
+
+--- A device's free and total bytes.
+---@param device? integer
+---@return integer free
+---@return integer total
+function nccl.getMemoryUsage(device) end
+
+--- What is alive in this process now.
+---@return { tensors: integer, bytes: integer, communicators: integer }
+function nccl.stats() end
+
+--- Loads NCCL and gives its major, minor and patch numbers; or nil and the reason why it cannot be loaded.
+---@return integer? major
+---@return integer|string minor
+---@return integer? patch
+function nccl.version() end
+
+_G.nccl = nccl
+
+return nccl

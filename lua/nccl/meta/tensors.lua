@@ -1,0 +1,266 @@
+---@meta _
+
+---@class nccl
+local nccl = {}
+
+-- ## Tensors
+--
+-- A tensor is a dense, row-major buffer on one device. The collector frees it, and counts its bytes in deciding when to
+-- run. Methods are queued on the device, in order with its collectives.
+
+---@alias nccl.DType 'int8'|'uint8'|'int32'|'uint32'|'int64'|'uint64'|'float16'|'bfloat16'|'float32'|'float64'
+
+--- A length, or a list of sizes. `{}` is a scalar.
+---@alias nccl.Shape integer|integer[]
+
+--- On LuaJIT, integers past 2^53 come and go as 64-bit cdata. An integer that the type or this Lua cannot hold exactly
+--- is an error, and so is a fraction that enters an integer tensor.
+---@alias nccl.Number number|ffi.cdata*
+
+---@class nccl.TensorOptions
+---@field dtype? nccl.DType `'float32'` by default.
+---@field device? nccl.Device The current device by default.
+
+-- ### Making
+
+--- A tensor with the shape and numbers of a nested table.
+---@param values table
+---@param options? nccl.TensorOptions
+---@return nccl.Tensor
+function nccl.tensor(values, options) end
+
+--- A tensor of zeros.
+---@param shape nccl.Shape
+---@param options? nccl.TensorOptions
+---@return nccl.Tensor
+function nccl.zeros(shape, options) end
+
+--- A tensor whose contents are unspecified.
+---@param shape nccl.Shape
+---@param options? nccl.TensorOptions
+---@return nccl.Tensor
+function nccl.empty(shape, options) end
+
+--- A tensor with a copy of raw bytes. It has one dimension unless the options include `shape`.
+---@param bytes string
+---@param options? { dtype?: nccl.DType, device?: nccl.Device, shape?: nccl.Shape }
+---@return nccl.Tensor
+function nccl.fromBytes(bytes, options) end
+
+---@class nccl.Tensor
+---@operator len: integer
+---@field [integer] any
+local tensor = {}
+
+--- A copy on the same device.
+---@return nccl.Tensor
+function tensor:clone() end
+
+--- A copy with another type or device. What is not given stays as it is.
+---@param options nccl.TensorOptions
+---@return nccl.Tensor
+function tensor:to(options) end
+
+--- Gives up this handle now, as `<close>` does. The memory goes once no view or queued work needs it.
+function tensor:free() end
+
+-- ### Asking
+
+--- The element type.
+---@return nccl.DType
+function tensor:dtype() end
+
+--- The Torch7 name: `'torch.FloatTensor'` in host memory, `'torch.CudaTensor'` on a numbered device, and so on.
+---@return string
+function tensor:type() end
+
+--- Its device; 0 for host memory.
+---@return integer
+function tensor:getDevice() end
+
+--- The number of elements.
+---@return integer
+function tensor:nElement() end
+
+--- The same as `nElement`.
+---@return integer
+function tensor:numel() end
+
+--- The number of dimensions.
+---@return integer
+function tensor:dim() end
+
+--- The size of one dimension; with no argument, the list of all sizes.
+---@param dimension integer
+---@return integer
+---@overload fun(self: nccl.Tensor): integer[]
+function tensor:size(dimension) end
+
+--- The bytes in one element.
+---@return integer
+function tensor:elementSize() end
+
+--- Always true.
+---@return boolean
+function tensor:isContiguous() end
+
+-- ### Reading and viewing
+--
+-- `t[i]` is a number in one dimension, and otherwise a view of that row. `t[i] = x` takes a number, or for a row a
+-- tensor too. `#t` is the first size. `tostring(t)` prints as Torch7 does, and shortens a long tensor. A view shares
+-- its tensor's storage and keeps it alive.
+
+--- The contents as nested tables.
+---@return table
+function tensor:totable() end
+
+--- The contents as raw bytes.
+---@return string
+function tensor:bytes() end
+
+--- The address of the first element; a typed pointer on LuaJIT. It is stale once the storage grows.
+---@return nccl.Pointer
+function tensor:data() end
+
+--- A view in another shape, given as sizes or as a list. One size may be -1, for whatever fits.
+---@param ... nccl.Shape
+---@return nccl.Tensor
+function tensor:view(...) end
+
+--- A view of `count` rows from `first` on. `dimension` must be 1.
+---@param dimension 1
+---@param first integer
+---@param count integer
+---@return nccl.Tensor
+function tensor:narrow(dimension, first, count) end
+
+--- A view of one row. `dimension` must be 1.
+---@param dimension 1
+---@param index integer
+---@return nccl.Tensor
+function tensor:select(dimension, index) end
+
+-- ### Changing in place
+--
+-- Each of these returns the tensor. Integers wrap, and 16-bit floats are computed in float32. The other tensor of
+-- `add`, `cmul` and `dot` has the same type, count and device.
+
+--- Sets every element to `x`.
+---@param x nccl.Number
+---@return nccl.Tensor
+function tensor:fill(x) end
+
+--- Sets every element to 0.
+---@return nccl.Tensor
+function tensor:zero() end
+
+--- Copies as many elements from any device and type. A cast to an integer truncates and saturates, and makes NaN 0.
+---@param source nccl.Buffer
+---@return nccl.Tensor
+function tensor:copy(source) end
+
+--- Adds a number or a tensor; or, given both, `x` times `other`.
+---@param x nccl.Number|nccl.Tensor
+---@param other? nccl.Tensor
+---@return nccl.Tensor
+function tensor:add(x, other) end
+
+--- Multiplies by a number.
+---@param x nccl.Number
+---@return nccl.Tensor
+function tensor:mul(x) end
+
+--- Divides by a number. Integers round toward zero, and refuse 0.
+---@param x nccl.Number
+---@return nccl.Tensor
+function tensor:div(x) end
+
+--- Multiplies element by element.
+---@param other nccl.Tensor
+---@return nccl.Tensor
+function tensor:cmul(other) end
+
+--- Takes a new shape, keeps the contents and zeroes new memory. Views follow. A view or wrapped memory cannot grow.
+---@param ... nccl.Shape
+---@return nccl.Tensor
+function tensor:resize(...) end
+
+--- Resizes to the shape of `other`.
+---@param other nccl.Tensor
+---@return nccl.Tensor
+function tensor:resizeAs(other) end
+
+-- ### Summing up
+
+--- The sum: exact for integers, accumulated in float64 for floats.
+---@return number
+function tensor:sum() end
+
+--- The least element that is not NaN. An empty tensor is an error.
+---@return number
+function tensor:min() end
+
+--- The greatest element that is not NaN. An empty tensor is an error.
+---@return number
+function tensor:max() end
+
+--- The Euclidean norm.
+---@return number
+function tensor:norm() end
+
+--- The dot product, accumulated as `sum` is.
+---@param other nccl.Tensor
+---@return number
+function tensor:dot(other) end
+
+--- Whether `other`, on any device, has the same type, shape and values.
+---@param other nccl.Tensor
+---@return boolean
+function tensor:equal(other) end
+
+--- Whether no element is infinite or NaN.
+---@return boolean
+function tensor:isFinite() end
+
+-- ## Other libraries' memory and files
+--
+-- Work on foreign host memory is always complete when the call returns. Work on foreign device memory is ordered with
+-- CUDA's default stream, or with cutorch's current one, and `overlap` there means `async`. Where cutorch is absent,
+-- `require 'nccl.cutorch'` supplies its device functions and its `torch.Cuda*Tensor` constructors.
+
+--- Collectives and copies also take a contiguous Torch7 or cutorch tensor.
+---@alias nccl.Buffer nccl.Tensor|userdata
+
+--- The same as `target:copy(source)`, where the target may be foreign too. Returns the target.
+---@generic T: nccl.Buffer
+---@param target T
+---@param source nccl.Buffer
+---@return T
+function nccl.copy(target, source) end
+
+--- A tensor over memory that stays yours. The options are `shape` (required), `dtype`, `device`, and `owner`, a value
+--- that is kept alive for as long as the memory is in use.
+---@param pointer nccl.Pointer
+---@param options { shape: nccl.Shape, dtype?: nccl.DType, device?: nccl.Device, owner?: any }
+---@return nccl.Tensor
+function nccl.wrap(pointer, options) end
+
+--- Takes over a `DLManagedTensorVersioned`, and calls its deleter when the memory is no longer in use.
+---@param pointer nccl.Pointer
+---@return nccl.Tensor
+function nccl.fromDLPack(pointer) end
+
+--- A `DLManagedTensorVersioned` that shares this memory. Whoever takes it must call its deleter.
+---@return nccl.Pointer
+function tensor:toDLPack() end
+
+--- Writes a table of named tensors as a safetensors file.
+---@param path string
+---@param tensors table<string, nccl.Tensor>
+function nccl.save(path, tensors) end
+
+--- Reads a safetensors file onto `options.device`; by default the current one.
+---@param path string
+---@param options? { device?: nccl.Device }
+---@return table<string, nccl.Tensor>
+function nccl.load(path, options) end
