@@ -9,10 +9,14 @@ data.period = 251
 
 --- The first `length` bytes of `unit` repeated for ever.
 function data.tile(unit, length)
-  if length <= #unit then
-    return unit:sub(1, length)
+  if length == 0 then
+    return ''
   end
-  return unit:rep(math.floor(length / #unit)) .. unit:sub(1, length % #unit)
+  -- Doubling is far quicker than string.rep, which copies byte by byte on Lua 5.1.
+  while #unit * 2 <= length do
+    unit = unit .. unit
+  end
+  return length <= #unit and unit:sub(1, length) or unit .. unit:sub(1, length - #unit)
 end
 
 local function generator(rank)

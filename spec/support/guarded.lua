@@ -1,4 +1,5 @@
 -- Tensors between guard bytes, which show a write before the first element or past the last.
+local data = require 'spec.support.data'
 local dtypes = require 'spec.support.dtypes'
 local nccl = require 'nccl'
 
@@ -20,7 +21,7 @@ end
 return function(contents, options)
   local dtype = options.dtype or 'float32'
   local size = dtypes.info[dtype].size
-  local bytes = type(contents) == 'string' and contents or ('\090'):rep(contents * size)
+  local bytes = type(contents) == 'string' and contents or data.tile('\090', contents * size)
   local front = GUARD:rep(GUARD_BYTES + (options.offset or 0) * size)
   local storage = nccl.fromBytes(front .. bytes .. GUARD:rep(GUARD_BYTES), { dtype = dtype, device = options.device })
   local tensor = storage:narrow(1, #front / size + 1, #bytes / size)
