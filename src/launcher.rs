@@ -16,11 +16,14 @@ mod rank;
 mod relay;
 mod signals;
 mod variables;
+mod witnesses;
 
 use rank::Rank;
 use relay::Relay;
 use signals::Signals;
 use variables::Variables;
+use witnesses::Witnesses;
+pub use witnesses::note_lost_peer;
 
 /// How long ranks have before each harsher signal. It covers the 2 s in which they notice a lost peer and say so.
 const GRACE: Duration = Duration::from_millis(2500);
@@ -65,14 +68,17 @@ fn start_and_supervise(job: &Job) -> io::Result<i32> {
         rank.relay_output(&mut relay)?;
         ranks.push(rank);
     }
-    Supervisor { ranks, status: None, next: None }.watch(&signals)
+    Supervisor { ranks, witnesses: variables.witnesses, status: None, suspect: None, next: None }.watch(&signals)
 }
 
 struct Supervisor {
     /// Those still running.
     ranks: Vec<Rank>,
+    witnesses: Witnesses,
     /// Set once the job is bound to fail.
     status: Option<i32>,
+    /// The rank that is taken to have failed first, until that has been said.
+    suspect: Option<(usize, ExitStatus)>,
     /// The signal that the remaining ranks get next, and when.
     next: Option<(Instant, Signal)>,
 }
@@ -86,12 +92,14 @@ impl Supervisor {
             }
             self.collect_ended()?;
             if let Some((_, signal)) = self.next.filter(|&(when, _)| when <= Instant::now() && !self.ranks.is_empty()) {
+                self.blame();
                 let numbers: Vec<_> = self.ranks.iter().map(|rank| rank.number().to_string()).collect();
                 let verb = if signal == Signal::KILL { "killing" } else { "ending" };
                 say(&format!("{verb} rank{} {}", if numbers.len() > 1 { "s" } else { "" }, numbers.join(", ")));
                 self.end_with(signal);
             }
         }
+        self.blame();
         Ok(self.status.unwrap_or(0))
     }
 
@@ -103,7 +111,10 @@ impl Supervisor {
                 rustix::process::kill_process(rustix::process::getpid(), Signal::STOP)?;
             }
             Signal::CONT => self.send(Signal::CONT),
-            _ if self.status.is_some() => self.end_with(Signal::KILL),
+            _ if self.status.is_some() => {
+                self.blame();
+                self.end_with(Signal::KILL);
+            }
             _ => {
                 self.status = Some(128 + signal.as_raw());
                 self.end_with(signal);
@@ -118,14 +129,26 @@ impl Supervisor {
             failed.extend(rank.poll()?.filter(|status| !status.success()).map(|status| (rank.number(), status)));
         }
         self.ranks.retain(Rank::is_running);
-        // Of ranks that are found ended together, one with the status of a Lua error has more likely lost its peer.
-        let first = failed.into_iter().min_by_key(|(_, status)| status.code() == Some(1));
-        if let (None, Some((number, status))) = (self.status, first) {
-            self.status = Some(shell_status(status));
-            self.next = Some((Instant::now() + GRACE, Signal::TERM));
-            say(&format!("rank {number} failed first: {}", describe(status)));
+        for (number, status) in failed {
+            if self.status.is_none() {
+                self.status = Some(shell_status(status));
+                self.suspect = Some((number, status));
+                self.next = Some((Instant::now() + GRACE, Signal::TERM));
+            }
+            // A rank that lost a peer is blamed only if the grace passes and no other has failed by itself.
+            if self.suspect.is_some() && !self.witnesses.contains(number - 1) {
+                self.suspect = Some((number, status));
+                self.blame();
+            }
         }
         Ok(())
+    }
+
+    fn blame(&mut self) {
+        if let Some((number, status)) = self.suspect.take() {
+            self.status = Some(shell_status(status));
+            say(&format!("rank {number} failed first: {}", describe(status)));
+        }
     }
 
     fn end_with(&mut self, signal: Signal) {

@@ -7,6 +7,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::Job;
+use super::witnesses::{self, Witnesses};
 use crate::rendezvous::environment::OWN_RUN_PREFIX;
 
 /// Ranks that share a GPU pass for different machines. Unless the user says otherwise, they stay on this one.
@@ -17,16 +18,18 @@ pub struct Variables<'a> {
     job: &'a Job,
     run: String,
     port: u16,
+    pub witnesses: Witnesses,
 }
 
 impl Variables<'_> {
     pub fn new(job: &Job) -> io::Result<Variables<'_>> {
         let run = format!("{OWN_RUN_PREFIX}{:016x}", RandomState::new().hash_one(std::process::id()));
-        Ok(Variables { job, run, port: free_port()? })
+        Ok(Variables { job, port: free_port()?, witnesses: Witnesses::new(&run)?, run })
     }
 
     pub fn of_rank(&self, index: usize) -> Vec<(&'static str, String)> {
         let mut variables = vec![("MASTER_PORT", self.port.to_string()), ("TORCHELASTIC_RUN_ID", self.run.clone())];
+        variables.push((witnesses::VARIABLE, self.witnesses.path()));
         variables.extend(["RANK", "LOCAL_RANK", "ROLE_RANK"].map(|name| (name, index.to_string())));
         let sizes = ["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"];
         variables.extend(sizes.map(|name| (name, self.job.ranks.to_string())));
