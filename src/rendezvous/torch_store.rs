@@ -10,8 +10,10 @@ use std::time::Duration;
 use super::store::{Store, VALUE_LIMIT, check_value, scoped_name};
 use crate::error::{Error, ErrorKind, Result};
 
+mod attempt;
 mod connection;
 
+pub use attempt::settle_attempt;
 use connection::Connection;
 
 const VALIDATE: u8 = 0;
@@ -33,11 +35,17 @@ const TOKEN_BYTES: usize = 8;
 /// Dropping a store runs in finalizers, which must not wait for a whole timeout.
 const FAREWELL: Duration = Duration::from_millis(500);
 
+type Token = [u8; TOKEN_BYTES];
+
+fn new_token() -> Token {
+    RandomState::new().hash_one(std::process::id()).to_ne_bytes()
+}
+
 /// The records of one scope in PyTorch's store.
 pub struct TorchStore {
     connection: Connection,
     scope: String,
-    token: [u8; TOKEN_BYTES],
+    token: Token,
     written: HashSet<String>,
     arrived: bool,
 }
@@ -48,7 +56,7 @@ impl TorchStore {
         let mut store = TorchStore {
             connection: Connection::open(host, port, timeout)?,
             scope: scope.to_owned(),
-            token: RandomState::new().hash_one(std::process::id()).to_ne_bytes(),
+            token: new_token(),
             written: HashSet::new(),
             arrived: false,
         };
@@ -71,7 +79,7 @@ impl TorchStore {
     /// Publishes that id, as rank 0 must. It outlives this store, since PyTorch reads it only at its first collective.
     pub fn publish_default_group_id(&mut self, id: &[u8]) -> Result<()> {
         check_value(id)?;
-        self.connection.exchange(&encode(SET, DEFAULT_GROUP_KEY, &[id]), |_| Ok(()))?;
+        self.write(DEFAULT_GROUP_KEY, id)?;
         self.default_group_id().map(drop)
     }
 
@@ -82,6 +90,12 @@ impl TorchStore {
     fn record(&self, value: &[u8]) -> Result<Vec<u8>> {
         check_value(value)?;
         Ok([&self.token[..], value].concat())
+    }
+
+    fn write(&mut self, name: &str, value: &[u8]) -> Result<()> {
+        self.connection.exchange(&encode(SET, name, &[value]), |_| Ok(()))?;
+        // A write has no answer. Once a later request has one, other clients see the write.
+        self.read(name).map(drop)
     }
 
     fn read(&mut self, name: &str) -> Result<Option<Vec<u8>>> {
@@ -105,10 +119,8 @@ impl Store for TorchStore {
 
     fn set(&mut self, key: &str, value: &[u8]) -> Result<()> {
         let (name, record) = (self.name(key)?, self.record(value)?);
-        self.connection.exchange(&encode(SET, &name, &[&record]), |_| Ok(()))?;
         self.written.insert(name.clone());
-        // A write has no answer. Once a later request has one, other clients see the write.
-        self.read(&name).map(drop)
+        self.write(&name, &record)
     }
 
     fn get(&mut self, key: &str) -> Result<Option<Vec<u8>>> {

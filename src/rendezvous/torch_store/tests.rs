@@ -105,3 +105,23 @@ fn pytorch_counts_us_as_a_rank_and_reads_our_id() {
     assert_eq!(TorchStore::connect("127.0.0.1", port, "job", LONG).unwrap().default_group_id().unwrap(), Some(id));
     assert!(server.wait().unwrap().success());
 }
+
+#[test]
+#[ignore = "needs PyTorch: make test-torchrun"]
+fn ranks_agree_on_each_attempt_whatever_the_last_one_left() {
+    let (mut server, port) = real_store("True", 1, "");
+    let store = || TorchStore::connect("127.0.0.1", port, "", LONG).unwrap();
+    for name in [[1; TOKEN_BYTES], [2; TOKEN_BYTES]] {
+        let alone = attempt::follow(&mut store(), 1, SHORT).unwrap_err().to_string();
+        assert!(alone.contains("rank 1 did not come"), "{alone}");
+        let alone = attempt::lead(&mut store(), name, 3, SHORT).unwrap_err().to_string();
+        assert!(alone.contains("rank 2, rank 3 did not come"), "{alone}");
+        thread::scope(|threads| {
+            for rank in [1, 2] {
+                threads.spawn(move || assert_eq!(attempt::follow(&mut store(), rank, LONG).unwrap(), name));
+            }
+            assert_eq!(attempt::lead(&mut store(), name, 3, LONG).unwrap(), name);
+        });
+    }
+    assert!(server.wait().unwrap().success());
+}
