@@ -126,12 +126,12 @@ function comm:split(color, key) end
 ---@alias nccl.Buffers nccl.Buffer|nccl.Buffer[]
 
 --- As `nccl.allReduce`. Between processes it also takes a number, reduces it as float64 and returns a number.
----@param inputs nccl.Buffers
+---@generic T: nccl.Buffers|number
+---@param inputs T
 ---@param outputs? nccl.Buffers|nccl.Options
 ---@param async? boolean|nccl.Options
----@return nccl.Tensor|nccl.Tensor[] written
+---@return T written
 ---@return nccl.Work work if async
----@overload fun(self: nccl.Communicator, x: number, outputs?: nccl.Options, options?: nccl.Options): number
 function comm:allReduce(inputs, outputs, async) end
 
 --- As `nccl.reduce`. A process that is not the root gets nil.
