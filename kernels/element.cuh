@@ -1,0 +1,75 @@
+// The element types and their conversions. They mirror src/device/element.rs bit for bit.
+// Each kernel file is compiled once per type, with T defined as one of the names below.
+#pragma once
+
+typedef signed char int8;
+typedef unsigned char uint8;
+typedef int int32;
+typedef unsigned uint32;
+typedef long long int64;
+typedef unsigned long long uint64;
+typedef float float32;
+typedef double float64;
+struct float16 { unsigned short bits; };
+struct bfloat16 { unsigned short bits; };
+
+#define DEVICE __device__ __forceinline__
+
+// `Wide` is the type that arithmetic is done in. `Wrapping` is the same, but defined on overflow.
+template <class E> struct Traits;
+#define INTEGER(E, U, LOW, HIGH)                   \
+  template <> struct Traits<E> {                   \
+    typedef E Wide;                                \
+    typedef U Wrapping;                            \
+    static constexpr bool integer = true;          \
+    static constexpr E lowest = LOW, highest = HIGH; \
+  };
+#define FLOAT(E, W)                        \
+  template <> struct Traits<E> {           \
+    typedef W Wide;                        \
+    typedef W Wrapping;                    \
+    static constexpr bool integer = false; \
+  };
+INTEGER(int8, uint32, -128, 127)
+INTEGER(uint8, uint32, 0, 255)
+INTEGER(int32, uint32, -2147483647 - 1, 2147483647)
+INTEGER(uint32, uint32, 0, ~0u)
+INTEGER(int64, uint64, -9223372036854775807ll - 1, 9223372036854775807ll)
+INTEGER(uint64, uint64, 0, ~0ull)
+FLOAT(float16, float)
+FLOAT(bfloat16, float)
+FLOAT(float32, float)
+FLOAT(float64, double)
+
+typedef Traits<T>::Wide Wide;
+
+template <class E> DEVICE E widen(E x) { return x; }
+DEVICE float widen(bfloat16 x) { return __uint_as_float((uint32)x.bits << 16); }
+DEVICE float widen(float16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+template <class E> DEVICE E narrow(typename Traits<E>::Wide x) { return x; }
+template <> DEVICE float16 narrow<float16>(float x) {
+  float16 half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(x));
+  return half;
+}
+template <> DEVICE bfloat16 narrow<bfloat16>(float x) {
+  uint32 bits = __float_as_uint(x);
+  bits = x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
+  return {(unsigned short)(bits >> 16)};
+}
+
+template <class W> DEVICE W plus(W a, W b) { return (typename Traits<W>::Wrapping)a + b; }
+template <class W> DEVICE W times(W a, W b) { return (typename Traits<W>::Wrapping)a * b; }
+template <class W> DEVICE W least(W a, W b) { return b < a || a != a ? b : a; }
+template <class W> DEVICE W greatest(W a, W b) { return b > a || a != a ? b : a; }
+template <class W> DEVICE W over(W a, W b) {
+  // The lowest signed value over -1 overflows.
+  if constexpr (Traits<W>::integer && W(-1) < W(0))
+    if (b == -1) return times(a, b);
+  return a / b;
+}

@@ -1,0 +1,191 @@
+//! libnccl's C interface, loaded at run time. Every function here exists in NCCL 2.18 and later.
+//!
+//! NVIDIA's reference: <https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html>
+
+use std::ffi::{OsStr, c_char, c_int, c_void};
+use std::fmt;
+
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+
+/// `ncclComm_t`.
+pub type Comm = *mut c_void;
+/// `cudaStream_t`.
+pub type Stream = *mut c_void;
+
+/// `ncclUniqueId`: a secret that holds NULs and high bytes.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct UniqueId(pub [u8; 128]);
+
+/// `ncclResult_t`. Not an enum, since later versions add values.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status(pub c_int);
+
+impl Status {
+    pub const SUCCESS: Self = Self(0);
+    pub const REMOTE_ERROR: Self = Self(6);
+    pub const IN_PROGRESS: Self = Self(7);
+
+    /// The name that `nccl.h` gives this value.
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            0 => "ncclSuccess",
+            1 => "ncclUnhandledCudaError",
+            2 => "ncclSystemError",
+            3 => "ncclInternalError",
+            4 => "ncclInvalidArgument",
+            5 => "ncclInvalidUsage",
+            6 => "ncclRemoteError",
+            7 => "ncclInProgress",
+            8 => "ncclTimeout",
+            _ => "unknown NCCL status",
+        }
+    }
+}
+
+/// `ncclDataType_t`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub enum DataType {
+    Int8 = 0,
+    Uint8 = 1,
+    Int32 = 2,
+    Uint32 = 3,
+    Int64 = 4,
+    Uint64 = 5,
+    Float16 = 6,
+    Float32 = 7,
+    Float64 = 8,
+    Bfloat16 = 9,
+}
+
+/// `ncclRedOp_t`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub enum RedOp {
+    Sum = 0,
+    Prod = 1,
+    Max = 2,
+    Min = 3,
+    Avg = 4,
+}
+
+/// Major, minor and patch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(pub u32, pub u32, pub u32);
+
+impl Version {
+    pub const OLDEST: Self = Self(2, 18, 0);
+
+    /// Reads `NCCL_VERSION_CODE`, whose major field moved after 2.8.
+    pub fn from_code(code: u32) -> Self {
+        let unit = if code < 10_000 { 1000 } else { 10_000 };
+        Self(code / unit, code % unit / 100, code % 100)
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.0, self.1, self.2)
+    }
+}
+
+/// Why a file is no usable NCCL.
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("{0}")]
+    Loader(String),
+    #[error("it has no ncclGetVersion, so it is NCCL 1 or not NCCL; {} or later is needed", Version::OLDEST)]
+    NoVersion,
+    #[error("it is NCCL {0}, but {oldest} or later is needed", oldest = Version::OLDEST)]
+    TooOld(Version),
+}
+
+impl From<libloading::Error> for LoadError {
+    fn from(error: libloading::Error) -> Self {
+        // The loader's own words are the source; the error itself only says which call failed.
+        Self::Loader(std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string))
+    }
+}
+
+macro_rules! api {
+    ($($field:ident = $symbol:literal ($($argument:ty),*) -> $result:ty;)*) => {
+        /// A loaded libnccl. It is never unloaded, because its threads may outlive any owner.
+        pub struct Api {
+            pub version: Version,
+            $(#[doc = concat!("`", $symbol, "`")] pub $field: unsafe extern "C" fn($($argument),*) -> $result,)*
+        }
+
+        impl Api {
+            fn bind(library: &Library, version: Version) -> Result<Self, LoadError> {
+                // SAFETY: each type is the function's prototype in nccl.h, for every version that `load` accepts.
+                Ok(Self { version, $($field: *unsafe { library.get($symbol) }?,)* })
+            }
+        }
+    };
+}
+
+type In = *const c_void;
+type Out = *mut c_void;
+
+api! {
+    get_unique_id = "ncclGetUniqueId"(*mut UniqueId) -> Status;
+    comm_init_rank = "ncclCommInitRank"(*mut Comm, c_int, UniqueId, c_int) -> Status;
+    comm_destroy = "ncclCommDestroy"(Comm) -> Status;
+    comm_abort = "ncclCommAbort"(Comm) -> Status;
+    comm_get_async_error = "ncclCommGetAsyncError"(Comm, *mut Status) -> Status;
+    get_error_string = "ncclGetErrorString"(Status) -> *const c_char;
+    get_last_error = "ncclGetLastError"(Comm) -> *const c_char;
+    group_start = "ncclGroupStart"() -> Status;
+    group_end = "ncclGroupEnd"() -> Status;
+    all_reduce = "ncclAllReduce"(In, Out, usize, DataType, RedOp, Comm, Stream) -> Status;
+    reduce = "ncclReduce"(In, Out, usize, DataType, RedOp, c_int, Comm, Stream) -> Status;
+    broadcast = "ncclBroadcast"(In, Out, usize, DataType, c_int, Comm, Stream) -> Status;
+    all_gather = "ncclAllGather"(In, Out, usize, DataType, Comm, Stream) -> Status;
+    reduce_scatter = "ncclReduceScatter"(In, Out, usize, DataType, RedOp, Comm, Stream) -> Status;
+    send = "ncclSend"(In, usize, DataType, c_int, Comm, Stream) -> Status;
+    recv = "ncclRecv"(Out, usize, DataType, c_int, Comm, Stream) -> Status;
+}
+
+impl Api {
+    /// Loads `path`, or searches the loader's path if it has no slash.
+    ///
+    /// # Safety
+    /// Loading runs the file's initialisers, and a file that reports a version of NCCL must be one.
+    pub unsafe fn load(path: &OsStr) -> Result<Self, LoadError> {
+        // SAFETY: the caller vouches for the file.
+        let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }?;
+        // SAFETY: this prototype is the same in every version that has the function.
+        let get_version = unsafe { library.get::<unsafe extern "C" fn(*mut c_int) -> Status>("ncclGetVersion") };
+        let get_version = get_version.map_err(|_| LoadError::NoVersion)?;
+        let mut code = 0;
+        // SAFETY: it only writes `code`.
+        unsafe { get_version(&mut code) };
+        let version = Version::from_code(code.unsigned_abs());
+        if version < Version::OLDEST {
+            return Err(LoadError::TooOld(version));
+        }
+        let api = Self::bind(&library, version)?;
+        library.into_raw();
+        Ok(api)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_both_forms_of_version_code() {
+        assert_eq!(Version::from_code(2804), Version(2, 8, 4));
+        assert_eq!(Version::from_code(23007), Version(2, 30, 7));
+    }
+
+    #[test]
+    fn a_missing_file_is_reported_in_the_loaders_words() {
+        // SAFETY: nothing is loaded.
+        let error = unsafe { Api::load("/nonexistent/libnccl.so.2".as_ref()) }.err().unwrap();
+        assert!(error.to_string().contains("No such file"), "{error}");
+    }
+}

@@ -1,0 +1,92 @@
+//! Starts valid calls, one or a group's worth, on their communicators' transports.
+
+use std::rc::Rc;
+
+use super::{Communicator, Transport, Work, on_gpu, on_host};
+use crate::collective::{Call, Kind, Note};
+use crate::device::Use;
+use crate::error::Result;
+use crate::refuse;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Complete on return.
+    Blocking,
+    /// Queued on the devices' streams.
+    Queued,
+    /// Queued beside the devices' other work.
+    Overlapped,
+}
+
+/// One communicator's calls of a launch.
+#[derive(Clone, Copy)]
+pub(super) struct Batch<'a> {
+    pub comm: &'a Rc<Communicator>,
+    pub calls: &'a [Call],
+}
+
+impl<'a> Batch<'a> {
+    #[inline]
+    pub fn uses(self) -> impl Iterator<Item = Use<'a>> {
+        self.calls.iter().flat_map(Call::uses)
+    }
+
+    #[inline]
+    fn touches_shared_memory(self) -> bool {
+        self.uses().any(|(buffer, _)| buffer.memory().is_shared())
+    }
+
+    /// A rank's sends to itself can only meet its own receives, so they are matched here and never hang.
+    #[inline]
+    fn check_own_pairs(self) -> Result<()> {
+        if self.comm.ranks.listed {
+            return Ok(());
+        }
+        let rank = self.comm.ranks.first;
+        let own =
+            |kind| self.calls.iter().filter(move |call| call.signature.kind == kind && call.signature.root == rank);
+        let (sends, receives) = (own(Kind::Send).count(), own(Kind::Recv).count());
+        if sends != receives {
+            refuse!(
+                "rank {} has {sends} sends to itself and {receives} receives from itself: pair them in nccl.group",
+                rank + 1
+            );
+        }
+        let unlike = own(Kind::Send).zip(own(Kind::Recv)).find(|(send, recv)| !send.signature.matches(&recv.signature));
+        unlike.map_or(Ok(()), |(send, recv)| Err(Note::mismatch((rank, &send.note()), (rank, &recv.note()))))
+    }
+}
+
+impl Communicator {
+    /// Launches one call that was checked against this communicator's ranks.
+    #[inline]
+    pub fn launch(self: &Rc<Self>, call: &Call, mode: Mode) -> Result<Work> {
+        launch(&[Batch { comm: self, calls: std::slice::from_ref(call) }], mode)
+    }
+}
+
+pub(super) fn launch(batches: &[Batch], mut mode: Mode) -> Result<Work> {
+    let mut complete = mode == Mode::Blocking;
+    for batch in batches {
+        batch.comm.check_open()?;
+        batch.check_own_pairs()?;
+        // We cannot make the owner of foreign memory wait for overlapped work, nor at all in host memory.
+        if !complete && batch.touches_shared_memory() {
+            mode = Mode::Queued;
+            complete = batch.comm.transport == Transport::Host;
+        }
+    }
+    let mut work = Work::default();
+    if let [batch] = batches {
+        let mode = if complete { Mode::Blocking } else { mode };
+        let start = if batch.comm.transport == Transport::Host { on_host::launch } else { on_gpu::launch };
+        return start(batches, mode, &mut work).map(|()| work);
+    }
+    // Communicators make progress together, since other ranks may have put their calls in another order.
+    let (host, gpu): (Vec<Batch>, Vec<Batch>) =
+        batches.iter().partition(|batch| batch.comm.transport == Transport::Host);
+    let mode = if complete { Mode::Queued } else { mode };
+    on_gpu::launch(&gpu, mode, &mut work)?;
+    let started = on_host::launch(&host, mode, &mut work);
+    if complete { work.complete().and(started) } else { started }.map(|()| work)
+}

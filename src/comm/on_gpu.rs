@@ -1,0 +1,158 @@
+//! Launches on GPUs: which streams the work goes on, and how they are ordered with all the others.
+
+use std::rc::Rc;
+
+use smallvec::SmallVec;
+
+use super::launch::Batch;
+use super::{Mode, Resources, Transport, Work};
+use crate::device::Fence;
+use crate::device::cuda::{self, Stream};
+use crate::error::Result;
+use crate::transport::local::{self, Transfers};
+use crate::transport::nccl::{self, Link, Part};
+
+type Streams = SmallVec<[Stream; 8]>;
+
+/// One batch on its way.
+struct Flight<'a> {
+    batch: Batch<'a>,
+    resources: Rc<Resources>,
+    serial: u64,
+    /// Where it runs: one for each rank on NCCL, else one.
+    streams: Streams,
+    /// Each of those, with another stream that its rank's buffers answer to.
+    ties: SmallVec<[(Stream, Stream); 2]>,
+}
+
+impl<'a> Flight<'a> {
+    /// Chooses the streams, and puts them behind all that the batch must follow.
+    fn prepare(batch: Batch<'a>, mode: Mode) -> Result<Self> {
+        let (comm, resources) = (batch.comm, batch.comm.resources());
+        let of_devices: Streams =
+            comm.ranks.devices.iter().filter_map(|device| device.stream().transpose()).collect::<Result<_>>()?;
+        let mut streams: Streams =
+            of_devices[..if resources.link.get().is_some() { of_devices.len() } else { 1 }].into();
+        // Two NCCL ranks on one stream would wait for each other.
+        if mode == Mode::Overlapped || (1..streams.len()).any(|at| streams[..at].contains(&streams[at])) {
+            let mut own = resources.streams.borrow_mut();
+            for stream in &streams[own.len().min(streams.len())..] {
+                own.push(Stream::create(stream.gpu, true)?);
+            }
+            streams = own[..streams.len()].into();
+        }
+        let mut ties = SmallVec::new();
+        for (index, &of_device) in of_devices.iter().enumerate() {
+            let stream = streams[index.min(streams.len() - 1)];
+            let uses = batch.calls.iter().flat_map(|call| call.ranks[index].uses());
+            for other in uses.clone().filter_map(|(buffer, _)| buffer.memory().foreign_stream()).chain([of_device]) {
+                if other != stream && !ties.contains(&(stream, other)) {
+                    stream.follow(other)?;
+                    ties.push((stream, other));
+                }
+            }
+            let conflicts =
+                uses.filter(|_| mode == Mode::Overlapped).flat_map(|(buffer, access)| buffer.conflicts(access));
+            for fence in conflicts.filter(|fence| !fence.belongs_to(&comm.watch.progress)) {
+                fence.events().iter().try_for_each(|event| stream.wait(event))?;
+            }
+        }
+        Ok(Self { batch, resources, serial: 0, streams, ties })
+    }
+
+    fn link(&self) -> Option<&Link> {
+        self.resources.link.get()
+    }
+
+    /// Orders what comes next after the launch, and waits for it or gives its fence.
+    fn conclude(&self, mode: Mode, work: &mut Work) -> Result<()> {
+        let (comm, progress) = (self.batch.comm, &self.batch.comm.watch.progress);
+        if mode == Mode::Blocking {
+            self.streams.iter().try_for_each(|stream| stream.synchronize())?;
+            progress.finish(self.serial);
+            progress.outcome(self.serial)?;
+            comm.watch.retire(self.serial);
+            return Ok(());
+        }
+        let overlapped = mode == Mode::Overlapped;
+        self.link().map_or(Ok(()), |link| link.mark(&self.streams, overlapped, self.serial))?;
+        let fence = Fence::new(
+            progress,
+            self.serial,
+            self.streams.iter().map(|stream| stream.record()).collect::<Result<_>>()?,
+        );
+        if overlapped {
+            self.batch.uses().for_each(|(buffer, access)| buffer.note_overlapped(access, &fence));
+            comm.ranks.devices.iter().for_each(|device| device.queue_beside(&fence));
+        } else {
+            for (stream, event) in self.streams.iter().zip(fence.events()) {
+                self.ties.iter().filter(|(own, _)| own == stream).try_for_each(|(_, other)| other.wait(event))?;
+            }
+            // Only NCCL can fail without the stream saying so.
+            comm.ranks.devices.iter().filter(|_| self.link().is_some()).for_each(|device| device.queue_behind(&fence));
+        }
+        work.0.push((comm.clone(), Some(fence)));
+        Ok(())
+    }
+}
+
+pub(super) fn launch(batches: &[Batch], mode: Mode, work: &mut Work) -> Result<()> {
+    let mut moving = SmallVec::<[(Batch, Transfers); 1]>::new();
+    for &batch in batches {
+        let Batch { comm, calls } = batch;
+        if mode != Mode::Overlapped {
+            batch.uses().try_for_each(|(buffer, access)| buffer.acquire(access))?;
+        }
+        if comm.transport == Transport::SharedGpu {
+            let transfers = local::transfers(calls);
+            if !transfers.is_empty() {
+                moving.push((batch, transfers));
+                continue;
+            }
+        } else if !comm.ranks.listed || calls.iter().any(|call| call.signature.count > 0) {
+            comm.connect()?;
+            moving.push((batch, Transfers::new()));
+            continue;
+        }
+        comm.watch.note(calls);
+        if mode == Mode::Blocking {
+            return comm.ranks.devices.iter().try_for_each(|device| device.synchronize());
+        }
+        work.0.push((comm.clone(), None));
+    }
+    if moving.is_empty() { Ok(()) } else { fly(&moving, mode, work) }
+}
+
+fn fly(batches: &[(Batch, Transfers)], mode: Mode, work: &mut Work) -> Result<()> {
+    let devices = &batches[0].0.comm.ranks.devices;
+    let _context = devices[0].gpu().map(|gpu| gpu.enter()).transpose()?;
+    let mut flights = SmallVec::<[Flight; 1]>::new();
+    for &(batch, _) in batches {
+        flights.push(Flight::prepare(batch, mode)?);
+    }
+    for flight in &mut flights {
+        let Batch { comm, calls } = flight.batch;
+        flight.serial = comm.next_serial();
+        if flight.link().is_some() { comm.watch.open(flight.serial, calls) } else { comm.watch.note(calls) }
+    }
+    let mut start = || {
+        let mut parts = SmallVec::<[Part; 1]>::new();
+        for (flight, (Batch { comm, calls }, transfers)) in flights.iter().zip(batches) {
+            let Some(link) = flight.link() else {
+                // SAFETY: a checked call's buffers hold what its signature says, and their frees are ordered after this.
+                unsafe { cuda::transfer::run_all(flight.streams[0], transfers) }?;
+                continue;
+            };
+            if comm.membership.as_ref().is_some_and(|membership| membership.check) {
+                nccl::compare(link, flight.serial, calls, comm.ranks.devices[0])?;
+            }
+            parts.push(Part { link, serial: flight.serial, calls, streams: &flight.streams });
+        }
+        // SAFETY: as above.
+        unsafe { nccl::launch(&parts) }?;
+        flights.iter().try_for_each(|flight| flight.conclude(mode, work))
+    };
+    // One failure spoils a whole NCCL group, so every communicator of the launch is closed.
+    start().map_err(|error| batches.iter().fold(error, |error, (batch, _)| batch.comm.fail(error)))?;
+    if mode == Mode::Blocking { devices.iter().try_for_each(|device| device.settle()) } else { Ok(()) }
+}

@@ -1,0 +1,110 @@
+//! Launches in host memory: on the caller's thread where that changes nothing, else on the communicator's worker.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::launch::Batch;
+use super::worker::Worker;
+use super::{Mode, Work};
+use crate::collective::Call;
+use crate::device::{Fence, cpu};
+use crate::error::Result;
+use crate::transport::shm::Shm;
+use crate::transport::{Watch, local};
+
+/// # Safety
+/// No other thread uses the calls' outputs or writes their inputs.
+#[inline]
+unsafe fn run(watch: &Watch, shm: Option<&Shm>, serial: u64, calls: &[Call]) -> Result<()> {
+    watch.progress.failure().cloned().map_or(Ok(()), Err)?;
+    // SAFETY: the caller's promise, and a checked call's buffers hold what its signature says.
+    unsafe {
+        match shm {
+            Some(shm) => shm.run(calls).map(|()| watch.retire(serial)),
+            None => {
+                cpu::transfer::run_all(&local::transfers(calls));
+                Ok(())
+            }
+        }
+    }
+}
+
+pub(super) fn launch(batches: &[Batch], mode: Mode, work: &mut Work) -> Result<()> {
+    let mut queued = SmallVec::<[_; 1]>::new();
+    for &batch in batches {
+        let devices = &batch.comm.ranks.devices;
+        if mode != Mode::Overlapped {
+            batch.uses().try_for_each(|(buffer, access)| buffer.acquire(access))?;
+        }
+        if mode == Mode::Blocking {
+            devices.iter().try_for_each(|device| device.settle())?;
+            return run_here(batch);
+        }
+        let mut after: Vec<_> = devices.iter().flat_map(|device| device.fences()).collect();
+        after.extend(batch.uses().flat_map(|(buffer, access)| buffer.conflicts(access)));
+        if mode == Mode::Queued
+            && devices.len() == batch.comm.ranks.size
+            && after.iter().all(|fence| fence.is_settled())
+        {
+            run_here(batch)?;
+        } else {
+            queued.push((batch, after));
+        }
+    }
+    // Only now, so that no batch of the launch waits for another.
+    for (batch, after) in queued {
+        let fence = queue(batch, after)?;
+        if mode == Mode::Overlapped {
+            batch.uses().for_each(|(buffer, access)| buffer.note_overlapped(access, &fence));
+            batch.comm.ranks.devices.iter().for_each(|device| device.queue_beside(&fence));
+        } else {
+            batch.comm.ranks.devices.iter().for_each(|device| device.queue_behind(&fence));
+        }
+        work.0.push((batch.comm.clone(), Some(fence)));
+    }
+    Ok(())
+}
+
+/// For calls whose bytes no queued work uses.
+#[inline]
+fn run_here(Batch { comm, calls }: Batch) -> Result<()> {
+    let (resources, watch) = (comm.resources(), &*comm.watch);
+    let Some(shm) = &resources.shm else {
+        watch.note(calls);
+        // SAFETY: the caller has waited for all other work on these bytes.
+        return unsafe { run(watch, None, 0, calls) };
+    };
+    watch.progress.wait(comm.issued.get(), None);
+    let serial = comm.next_serial();
+    watch.open(serial, calls);
+    // SAFETY: as above.
+    let outcome = unsafe { run(watch, Some(shm), serial, calls) }.map_err(|error| comm.fail(error));
+    watch.progress.finish(serial);
+    outcome
+}
+
+fn queue(Batch { comm, calls }: Batch, after: Vec<Arc<Fence>>) -> Result<Arc<Fence>> {
+    let resources = comm.resources();
+    let worker = match resources.worker.get() {
+        Some(worker) => worker,
+        None => Worker::start().map(|worker| resources.worker.get_or_init(|| worker))?,
+    };
+    let (serial, watch, shm, calls) = (comm.next_serial(), comm.watch.clone(), resources.shm.clone(), calls.to_vec());
+    if shm.is_some() {
+        watch.open(serial, &calls)
+    } else {
+        watch.note(&calls)
+    }
+    worker.push(move || {
+        // Input that a failed call should have written must not reach other ranks.
+        let ready = after.iter().try_for_each(|fence| fence.pass(None).and_then(|_| fence.unseen_failure()));
+        // SAFETY: earlier work on these bytes has passed, and later work waits for this launch's fence.
+        if let Err(error) = ready.and_then(|()| unsafe { run(&watch, shm.as_deref(), serial, &calls) }) {
+            watch.fail(error);
+        }
+        drop((calls, shm));
+        watch.progress.finish_and_wake(serial);
+    });
+    Ok(Fence::new(&comm.watch.progress, serial, SmallVec::new()))
+}

@@ -1,0 +1,88 @@
+//! Zeroed host memory that starts on a cache line.
+
+use std::alloc::Layout;
+use std::ptr::NonNull;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use memmap2::{Advice, MmapMut};
+
+use crate::error;
+use crate::error::{Error, Result};
+
+const ALIGNMENT: usize = 64;
+/// From here on, memory is mapped: it comes zeroed, in huge pages, and goes back to the system when freed.
+const MAPPED_FROM: usize = 1 << 20;
+
+static MAPPED: AtomicUsize = AtomicUsize::new(0);
+
+pub enum Allocation {
+    Heap(NonNull<u8>, Layout),
+    Mapped(MmapMut),
+}
+
+// SAFETY: it owns plain bytes and hands out only their address.
+unsafe impl Send for Allocation {}
+// SAFETY: as above.
+unsafe impl Sync for Allocation {}
+
+/// Memory and swap. Linux grants more than it has and kills the process later, so we refuse first.
+fn capacity() -> usize {
+    static CAPACITY: OnceLock<usize> = OnceLock::new();
+    *CAPACITY.get_or_init(|| {
+        let system = rustix::system::sysinfo();
+        (system.totalram + system.totalswap) as usize * system.mem_unit as usize
+    })
+}
+
+impl Allocation {
+    pub fn new(bytes: usize) -> Result<Self> {
+        if bytes < MAPPED_FROM {
+            let layout = Layout::from_size_align(bytes.max(1), ALIGNMENT).expect("a small size");
+            // SAFETY: the size is not zero.
+            let start = NonNull::new(unsafe { std::alloc::alloc_zeroed(layout) });
+            let start = start.ok_or_else(|| error!(OutOfMemory, "cannot allocate {bytes} bytes of host memory"))?;
+            return Ok(Self::Heap(start, layout));
+        }
+        let (used, capacity) = (MAPPED.load(Relaxed), capacity());
+        if bytes > capacity.saturating_sub(used) {
+            return Err(error!(
+                OutOfMemory,
+                "cannot allocate {bytes} bytes of host memory: the machine has {capacity}, and tensors hold {used}"
+            ));
+        }
+        let map = MmapMut::map_anon(bytes)
+            .map_err(|cause| Error::io(format_args!("allocate {bytes} bytes of host memory"), cause))?;
+        // Only a hint: a kernel without huge pages refuses it.
+        let _ = map.advise(Advice::HugePage);
+        MAPPED.fetch_add(bytes, Relaxed);
+        Ok(Self::Mapped(map))
+    }
+
+    pub fn address(&self) -> usize {
+        match self {
+            Self::Heap(start, _) => start.as_ptr() as usize,
+            Self::Mapped(map) => map.as_ptr() as usize,
+        }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        match self {
+            // SAFETY: `new` allocated it with this layout.
+            Self::Heap(start, layout) => unsafe { std::alloc::dealloc(start.as_ptr(), *layout) },
+            Self::Mapped(map) => _ = MAPPED.fetch_sub(map.len(), Relaxed),
+        }
+    }
+}
+
+/// Available and total bytes of the machine.
+pub fn usage() -> Result<(usize, usize)> {
+    let table = std::fs::read_to_string("/proc/meminfo").map_err(|cause| Error::io("read /proc/meminfo", cause))?;
+    let field = |name: &str| {
+        let kibibytes = table.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok());
+        kibibytes.map(|count: usize| count * 1024).ok_or_else(|| error!(Io, "/proc/meminfo has no {name}"))
+    };
+    Ok((field("MemAvailable:")?, field("MemTotal:")?))
+}

@@ -1,0 +1,48 @@
+//! Spreads large loops over the cores. The pool starts at the first such loop.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use rayon_core::{ThreadPool, ThreadPoolBuilder};
+
+/// Bytes of traffic that pay for waking one more thread.
+const BYTES_PER_THREAD: usize = 1 << 20;
+/// Elements that a thread takes at a time. It is fixed, so that float sums do not depend on the number of cores.
+pub const PIECE: usize = 1 << 17;
+
+/// How many threads a large loop runs on, the caller's included.
+pub fn thread_count() -> usize {
+    static COUNT: OnceLock<usize> = OnceLock::new();
+    *COUNT.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from).min(64))
+}
+
+/// `None` where threads cannot be started: the caller then does all the work.
+fn pool() -> Option<&'static ThreadPool> {
+    static POOL: OnceLock<Option<ThreadPool>> = OnceLock::new();
+    let builder = || ThreadPoolBuilder::new().num_threads(thread_count() - 1).thread_name(|_| "nccl-loop".into());
+    POOL.get_or_init(|| builder().build().ok()).as_ref()
+}
+
+/// Whether `traffic` bytes are too few to share.
+#[inline]
+pub fn is_small(traffic: usize) -> bool {
+    traffic < 2 * BYTES_PER_THREAD
+}
+
+/// Calls `task` once for each index below `tasks`, which together move `traffic` bytes.
+pub fn spread(tasks: usize, traffic: usize, task: &(dyn Fn(usize) + Sync)) {
+    let helpers = (traffic / BYTES_PER_THREAD).min(tasks).min(thread_count()).saturating_sub(1);
+    let Some(pool) = (helpers > 0).then(pool).flatten() else { return (0..tasks).for_each(task) };
+    let next = AtomicUsize::new(0);
+    let work = || std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&at| at < tasks).for_each(task);
+    pool.in_place_scope(|scope| {
+        (0..helpers).for_each(|_| scope.spawn(|_| work()));
+        work();
+    });
+}
+
+/// Calls `task` for each piece of `count` elements.
+pub fn spread_elements(count: usize, traffic: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
+    spread(count.div_ceil(PIECE), traffic, &|piece| task(piece * PIECE..count.min((piece + 1) * PIECE)));
+}

@@ -1,0 +1,223 @@
+//! One physical GPU: its primary context, its memory pool and what is cached for it.
+
+use std::ffi::{CStr, c_void};
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUpointer_attribute as PointerAttribute};
+use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
+
+use super::driver::{cu, cu_get};
+use super::kernels::Kernels;
+use super::{Event, Pinned, Stream};
+use crate::device::lazily;
+use crate::error::Result;
+use crate::{error, refuse};
+
+/// A driver handle. The driver is thread-safe, so any thread may use one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Handle<T>(pub T);
+// SAFETY: see above.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: see above.
+unsafe impl<T> Sync for Handle<T> {}
+
+/// Held while several ranks' kernels are launched, and around driver calls that wait for a whole GPU.
+/// Such a call between two ranks' launches would wait for the first kernel, which waits for the second.
+pub fn launch_lock() -> ReentrantMutexGuard<'static, ()> {
+    static LAUNCHING: ReentrantMutex<()> = ReentrantMutex::new(());
+    LAUNCHING.lock()
+}
+
+/// Nothing is made on a GPU until it is used, so that each process of a job touches only its own.
+pub struct Gpu {
+    pub ordinal: usize,
+    device: sys::CUdevice,
+    context: OnceLock<Handle<sys::CUcontext>>,
+    pool: OnceLock<Handle<sys::CUmemoryPool>>,
+    cleanup: OnceLock<Stream>,
+    pub(super) kernels: Kernels,
+    pub(super) spare_events: Mutex<Vec<Handle<sys::CUevent>>>,
+    /// Where a summary's blocks leave their results.
+    pub(super) partials: Mutex<Option<Pinned>>,
+    /// Owners of foreign memory that queued work still uses.
+    parked: Mutex<Vec<(Event, Box<dyn Send>)>>,
+}
+
+/// Keeps a GPU's context current.
+pub struct ContextGuard {
+    pushed: bool,
+    _one_thread: std::marker::PhantomData<*const ()>,
+}
+
+impl Drop for ContextGuard {
+    fn drop(&mut self) {
+        if self.pushed {
+            // SAFETY: this pops what `enter` pushed on this thread.
+            let _ = unsafe { cu_get!(cuCtxPopCurrent_v2()) };
+        }
+    }
+}
+
+impl Gpu {
+    pub fn new(ordinal: usize) -> Result<Self> {
+        Ok(Self {
+            ordinal,
+            // SAFETY: it takes a plain value.
+            device: unsafe { cu_get!(cuDeviceGet(ordinal as i32)) }?,
+            context: OnceLock::new(),
+            pool: OnceLock::new(),
+            cleanup: OnceLock::new(),
+            kernels: Kernels::default(),
+            spare_events: Mutex::default(),
+            partials: Mutex::default(),
+            parked: Mutex::default(),
+        })
+    }
+
+    pub(super) fn context(&self) -> Result<sys::CUcontext> {
+        // SAFETY: the device is valid. The context is kept for the life of the process.
+        Ok(lazily(&self.context, || unsafe { cu_get!(cuDevicePrimaryCtxRetain(self.device)) }.map(Handle))?.0)
+    }
+
+    /// Whether anything has been done on this GPU.
+    pub fn is_used(&self) -> bool {
+        self.context.get().is_some()
+    }
+
+    pub fn enter(&self) -> Result<ContextGuard> {
+        let context = self.context()?;
+        // SAFETY: it only reports.
+        let pushed = unsafe { cu_get!(cuCtxGetCurrent()) }? != context;
+        if pushed {
+            // SAFETY: the context is retained, and the guard pops it.
+            unsafe { cu!(cuCtxPushCurrent_v2(context)) }?;
+        }
+        Ok(ContextGuard { pushed, _one_thread: std::marker::PhantomData })
+    }
+
+    fn attribute(&self, attribute: Attribute) -> Result<i32> {
+        // SAFETY: it only reports.
+        unsafe { cu_get!(cuDeviceGetAttribute(attribute, self.device)) }
+    }
+
+    pub fn name(&self) -> Result<String> {
+        let mut name = [0u8; 256];
+        // SAFETY: it writes at most that many bytes, and the last stays zero.
+        unsafe { cu!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, self.device)) }?;
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    pub fn capability(&self) -> Result<(i32, i32)> {
+        let major = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        Ok((major, self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?))
+    }
+
+    pub fn total_memory(&self) -> Result<usize> {
+        // SAFETY: it only reports.
+        unsafe { cu_get!(cuDeviceTotalMem_v2(self.device)) }
+    }
+
+    pub fn can_access(&self, peer: &Gpu) -> Result<bool> {
+        // SAFETY: it only reports.
+        Ok(self.ordinal == peer.ordinal || unsafe { cu_get!(cuDeviceCanAccessPeer(self.device, peer.device)) }? != 0)
+    }
+
+    fn location(&self) -> sys::CUmemLocation {
+        sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: self.ordinal as i32 }
+    }
+
+    /// Our own pool, which keeps what is freed. The driver takes that back when anything else in the process needs it.
+    pub(super) fn pool(&self) -> Result<sys::CUmemoryPool> {
+        let make = || {
+            let _context = self.enter()?;
+            if self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? == 0 {
+                return Err(error!(Unavailable, "GPU {} has no stream-ordered memory pools", self.ordinal));
+            }
+            let properties = sys::CUmemPoolProps {
+                allocType: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+                handleTypes: sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
+                location: self.location(),
+                win32SecurityAttributes: std::ptr::null_mut(),
+                reserved: [0; 64],
+            };
+            let (threshold, mut keep) = (sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX);
+            // SAFETY: both read only the values given, and the threshold is a u64.
+            unsafe {
+                let pool = cu_get!(cuMemPoolCreate(&properties))?;
+                let set = cu!(cuMemPoolSetAttribute(pool, threshold, (&raw mut keep).cast()));
+                set.inspect_err(|_| _ = cu!(cuMemPoolDestroy(pool))).map(|()| Handle(pool))
+            }
+        };
+        Ok(lazily(&self.pool, make)?.0)
+    }
+
+    /// Lets `peer` use this GPU's tensors directly where the hardware can. Enabling peer access does not cover pools.
+    pub fn share_with(&self, peer: &Gpu) -> Result<()> {
+        if self.ordinal == peer.ordinal || !peer.can_access(self)? {
+            return Ok(());
+        }
+        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let _context = self.enter()?;
+        // SAFETY: it reads one description.
+        unsafe { cu!(cuMemPoolSetAccess(self.pool()?, &sys::CUmemAccessDesc { location: peer.location(), flags }, 1)) }
+    }
+
+    /// Free and total bytes. What the pool keeps for reuse counts as free.
+    pub fn usage(&self) -> Result<(usize, usize)> {
+        use sys::CUmemPool_attribute::{CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, CU_MEMPOOL_ATTR_USED_MEM_CURRENT};
+        let _context = self.enter()?;
+        let (pool, mut free, mut total, mut reserved, mut used) = (self.pool()?, 0, 0, 0u64, 0u64);
+        // SAFETY: they only report, and both attributes are u64.
+        unsafe {
+            cu!(cuMemGetInfo_v2(&mut free, &mut total))?;
+            cu!(cuMemPoolGetAttribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, (&raw mut reserved).cast()))?;
+            cu!(cuMemPoolGetAttribute(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, (&raw mut used).cast()))?;
+        }
+        Ok((free + reserved.saturating_sub(used) as usize, total))
+    }
+
+    /// A stream for frees that must wait for overlapped work, so that no device's stream has to.
+    pub fn cleanup_stream(&'static self) -> Result<Stream> {
+        lazily(&self.cleanup, || Stream::create(self, false)).copied()
+    }
+
+    /// Refuses a range that the driver does not know as this GPU's memory.
+    pub fn check_range(&self, address: usize, bytes: usize) -> Result<()> {
+        let _context = self.enter()?;
+        let (mut kind, mut ordinal, mut start, mut size) = (0u32, 0i32, 0usize, 0usize);
+        let mut attributes = [
+            PointerAttribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            PointerAttribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            PointerAttribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            PointerAttribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+        ];
+        let mut values: [*mut c_void; 4] =
+            [(&raw mut kind).cast(), (&raw mut ordinal).cast(), (&raw mut start).cast(), (&raw mut size).cast()];
+        // SAFETY: each value has its attribute's type. An unknown address leaves zeros.
+        unsafe { cu!(cuPointerGetAttributes(4, attributes.as_mut_ptr(), values.as_mut_ptr(), address as u64)) }?;
+        if kind != sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32 {
+            refuse!("is {address:#x}, which is not GPU memory; host memory needs device='cpu'");
+        } else if ordinal as usize != self.ordinal {
+            refuse!("is memory of GPU {}, but the device is on GPU {}", ordinal + 1, self.ordinal + 1);
+        }
+        let available = (start + size).saturating_sub(address);
+        if bytes > available {
+            refuse!("has {available} bytes allocated after it, but the tensor needs {bytes}");
+        }
+        Ok(())
+    }
+
+    /// Drops `owner` once `event` has passed, at a later call of [`Gpu::reap`].
+    pub fn park(&self, event: Event, owner: Box<dyn Send>) {
+        self.parked.lock().push((event, owner));
+    }
+
+    pub fn reap(&self) {
+        // Owners run foreign code when dropped, so they go after the lock is released.
+        let mut parked = self.parked.lock();
+        let ready = parked.iter().take_while(|(event, _)| event.is_done().unwrap_or(true)).count();
+        let owners: Vec<_> = parked.drain(..ready).collect();
+        drop(parked);
+        drop(owners);
+    }
+}

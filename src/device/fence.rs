@@ -1,0 +1,174 @@
+//! How far a communicator's queued calls have come, and waiting for one of them.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use smallvec::SmallVec;
+
+use super::cuda::Event;
+use crate::error::{Error, Result};
+
+/// One turn of a polling loop that has lasted `waited`. It sleeps a small share of that, so that a short
+/// wait is answered at once and a long one costs no core.
+pub fn pause(waited: Duration) {
+    if waited < Duration::from_millis(2) {
+        std::thread::yield_now();
+    } else {
+        std::thread::sleep((waited / 32).min(Duration::from_millis(1)));
+    }
+}
+
+/// A communicator's launches are numbered from 1, and finish in that order. After a failure all later ones fail.
+#[derive(Default)]
+pub struct Progress {
+    finished: AtomicU64,
+    /// The last launch that was sound, and what went wrong after it.
+    failure: OnceLock<(u64, Error)>,
+    reported: AtomicBool,
+    lock: Mutex<()>,
+    changed: Condvar,
+}
+
+impl Progress {
+    #[inline]
+    pub fn finished(&self) -> u64 {
+        self.finished.load(Acquire)
+    }
+
+    /// Notes that launch `serial` no longer touches its buffers.
+    #[inline]
+    pub fn finish(&self, serial: u64) {
+        self.finished.fetch_max(serial, AcqRel);
+    }
+
+    /// [`Progress::finish`], for a launch that another thread may be waiting for.
+    pub fn finish_and_wake(&self, serial: u64) {
+        self.finish(serial);
+        drop(self.lock.lock());
+        self.changed.notify_all();
+    }
+
+    /// Waits for a launch that will call [`Progress::finish_and_wake`]. False if the deadline comes first.
+    #[inline]
+    pub fn wait(&self, serial: u64, deadline: Option<Instant>) -> bool {
+        if self.finished() < serial {
+            let (mut guard, unfinished) = (self.lock.lock(), |_: &mut ()| self.finished() < serial);
+            match deadline {
+                Some(deadline) => _ = self.changed.wait_while_until(&mut guard, unfinished, deadline),
+                None => self.changed.wait_while(&mut guard, unfinished),
+            }
+        }
+        self.finished() >= serial
+    }
+
+    /// Fails every launch that has not finished. The first failure stands.
+    pub fn fail(&self, error: Error) {
+        self.failure.get_or_init(|| (self.finished(), error));
+    }
+
+    #[inline]
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.get().map(|(_, error)| error)
+    }
+
+    fn failure_of(&self, serial: u64) -> Option<&Error> {
+        self.failure.get().filter(|(sound, _)| serial > *sound).map(|(_, error)| error)
+    }
+
+    /// How launch `serial` ended.
+    #[inline]
+    pub fn outcome(&self, serial: u64) -> Result<()> {
+        self.failure_of(serial).map_or(Ok(()), |error| {
+            self.mark_reported();
+            Err(error.clone())
+        })
+    }
+
+    pub fn is_reported(&self) -> bool {
+        self.reported.load(Relaxed)
+    }
+
+    /// Notes that the program has been told of the failure, and returns whether that is news.
+    pub fn mark_reported(&self) -> bool {
+        !self.reported.swap(true, Relaxed)
+    }
+}
+
+/// The end of one launch.
+pub struct Fence {
+    progress: Arc<Progress>,
+    serial: u64,
+    /// One for each stream of a launch on GPUs. With none, a thread finishes it.
+    events: SmallVec<[Event; 1]>,
+}
+
+impl Fence {
+    pub fn new(progress: &Arc<Progress>, serial: u64, events: SmallVec<[Event; 1]>) -> Arc<Self> {
+        Arc::new(Self { progress: progress.clone(), serial, events })
+    }
+
+    pub fn events(&self) -> &[Event] {
+        &self.events
+    }
+
+    pub fn belongs_to(&self, progress: &Arc<Progress>) -> bool {
+        Arc::ptr_eq(&self.progress, progress)
+    }
+
+    /// Whether passing this fence means having passed `other`.
+    pub fn covers(&self, other: &Fence) -> bool {
+        self.belongs_to(&other.progress) && self.serial >= other.serial
+    }
+
+    /// Waits for the launch to end, well or not. False if the deadline comes first.
+    pub fn pass(&self, deadline: Option<Instant>) -> Result<bool> {
+        if self.events.is_empty() {
+            return Ok(self.progress.wait(self.serial, deadline));
+        }
+        let start = Instant::now();
+        for event in &self.events {
+            let Some(deadline) = deadline else {
+                event.synchronize()?;
+                continue;
+            };
+            while !event.is_done()? {
+                if Instant::now() >= deadline {
+                    return Ok(false);
+                }
+                pause(start.elapsed());
+            }
+        }
+        Ok(true)
+    }
+
+    /// Waits, and raises the launch's failure.
+    pub fn wait(&self, deadline: Option<Instant>) -> Result<bool> {
+        Ok(self.pass(deadline)? && self.progress.outcome(self.serial).map(|()| true)?)
+    }
+
+    /// Waits, and raises the launch's failure unless the program has been told of it.
+    pub fn settle(&self) -> Result<()> {
+        self.pass(None)?;
+        match self.failure() {
+            Some(error) if self.progress.mark_reported() => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    fn failure(&self) -> Option<&Error> {
+        self.progress.failure_of(self.serial)
+    }
+
+    /// The failure of a launch that has ended, unless the program has been told of it.
+    pub fn unseen_failure(&self) -> Result<()> {
+        self.failure().filter(|_| !self.progress.is_reported()).cloned().map_or(Ok(()), Err)
+    }
+
+    /// Whether [`Fence::settle`] would neither wait nor raise.
+    pub fn is_settled(&self) -> bool {
+        self.pass(Some(Instant::now())).unwrap_or(false) && self.unseen_failure().is_ok()
+    }
+}

@@ -1,0 +1,104 @@
+//! The process's devices: which backend there is, and how devices are dealt over its GPUs.
+
+use std::sync::{Arc, OnceLock};
+
+use super::cuda::{self, Gpu, Probe};
+use super::{Device, Entry, Queue, lazily};
+use crate::error::Result;
+use crate::settings::{self, Backend, MAX_DEVICES, Settings};
+use crate::{error, refuse};
+
+const CPU_DEVICES: usize = 4;
+pub const MULTI_RANK_VARIABLE: &str = "NCCL_MULTI_RANK_GPU_ENABLE";
+
+/// What the machine has. Asking fixes the backend, but not yet the number of devices.
+pub struct Hardware {
+    pub backend: Backend,
+    /// Why the backend is this one.
+    pub reason: String,
+    pub driver_version: Option<i32>,
+    pub gpus: Vec<Gpu>,
+}
+
+impl Hardware {
+    pub fn get() -> Result<&'static Self> {
+        static HARDWARE: OnceLock<Hardware> = OnceLock::new();
+        lazily(&HARDWARE, || {
+            let wanted = settings::current()?.backend;
+            let probe = match wanted {
+                Some(Backend::Cpu) => Probe::Absent("the backend is set to cpu".into()),
+                _ => cuda::probe()?,
+            };
+            let (backend, reason, driver_version, gpus) = match probe {
+                Probe::Absent(reason) if wanted == Some(Backend::Cuda) => {
+                    return Err(error!(Unavailable, "the backend is set to cuda, but {reason}"));
+                }
+                Probe::Absent(reason) => (Backend::Cpu, reason, None, 0),
+                Probe::Present { gpus, version } => {
+                    (Backend::Cuda, "the NVIDIA driver shows a GPU".into(), Some(version), gpus)
+                }
+            };
+            let gpus = (0..gpus).map(Gpu::new).collect::<Result<_>>()?;
+            settings::fix_backend(backend);
+            Ok(Self { backend, reason, driver_version, gpus })
+        })
+    }
+
+    /// How many numbered devices there are, or will be with the settings as they stand.
+    pub fn device_count(&self) -> Result<usize> {
+        let default = if self.gpus.is_empty() { CPU_DEVICES } else { self.gpus.len().min(MAX_DEVICES) };
+        Ok(settings::current()?.devices.unwrap_or(default))
+    }
+}
+
+pub struct Table {
+    pub backend: Backend,
+    /// Whether NCCL accepts several ranks on one GPU.
+    pub multi_rank: bool,
+    entries: &'static [Entry],
+}
+
+impl Table {
+    /// Makes the table at the first call, which fixes the settings.
+    #[inline]
+    pub fn get() -> Result<&'static Self> {
+        static TABLE: OnceLock<Table> = OnceLock::new();
+        lazily(&TABLE, Self::new)
+    }
+
+    fn new() -> Result<Self> {
+        let hardware = Hardware::get()?;
+        let (wanted, gpus, count) = (settings::current()?, &hardware.gpus, hardware.device_count()?);
+        let multi_rank = settings::variable(MULTI_RANK_VARIABLE).is_some_and(|value| value != "0");
+
+        // NCCL needs a stream for each rank. Otherwise the devices of a GPU share one, and need no events between them.
+        let streams: Vec<Arc<OnceLock<_>>> = (0..count).map(|_| Arc::default()).collect();
+        let entry = |index: usize| {
+            let gpu = index.checked_rem(gpus.len());
+            let queue = gpu.map(|gpu| Queue::new(&gpus[gpu], streams[if multi_rank { index } else { gpu }].clone()));
+            Entry::new(index + 1, queue)
+        };
+        let entries = (0..count).map(entry).collect::<Vec<_>>().leak();
+        settings::fix(Settings { devices: Some(count), ..wanted });
+        Ok(Self { backend: hardware.backend, multi_rank, entries })
+    }
+
+    /// The numbered devices.
+    pub fn devices(&self) -> impl ExactSizeIterator<Item = Device> + use<> {
+        self.entries.iter().map(Device)
+    }
+}
+
+impl Device {
+    /// Device `number`, where 0 is host memory.
+    pub fn numbered(number: usize) -> Result<Self> {
+        if number == 0 {
+            return Ok(Self::host());
+        }
+        let entries = Table::get()?.entries;
+        let Some(entry) = entries.get(number - 1) else {
+            refuse!("there is no device {number}: the device count is {}, and LUA_NCCL_DEVICES sets it", entries.len())
+        };
+        Ok(Self(entry))
+    }
+}

@@ -1,0 +1,119 @@
+//! The one error type: a message for a Lua programmer, and a kind for their program.
+
+use std::fmt;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    InvalidArgument,
+    OutOfMemory,
+    Unavailable,
+    Closed,
+    Timeout,
+    PeerLost,
+    Mismatch,
+    Io,
+    Cuda,
+    Nccl,
+}
+
+impl ErrorKind {
+    pub const ALL: [Self; 10] = [
+        Self::InvalidArgument,
+        Self::OutOfMemory,
+        Self::Unavailable,
+        Self::Closed,
+        Self::Timeout,
+        Self::PeerLost,
+        Self::Mismatch,
+        Self::Io,
+        Self::Cuda,
+        Self::Nccl,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::InvalidArgument => "invalid argument",
+            Self::OutOfMemory => "out of memory",
+            Self::Unavailable => "unavailable",
+            Self::Closed => "closed",
+            Self::Timeout => "timeout",
+            Self::PeerLost => "peer lost",
+            Self::Mismatch => "mismatch",
+            Self::Io => "io",
+            Self::Cuda => "cuda",
+            Self::Nccl => "nccl",
+        }
+    }
+
+    /// The kind in the brackets that end an error's first part; a traceback may follow them.
+    pub fn of(message: &str) -> Option<Self> {
+        let message = message.split("\nstack traceback:").next()?.trim_end();
+        let (_, name) = message.strip_suffix(']')?.rsplit_once('[')?;
+        Self::ALL.into_iter().find(|kind| kind.name() == name)
+    }
+}
+
+/// Boxed, so that a `Result` on a healthy path fits in registers.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}", self.message())]
+pub struct Error(Box<(ErrorKind, String)>);
+
+impl Error {
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new((kind, message.into())))
+    }
+
+    /// A failed system call. Running out of memory keeps its own kind, so that it is retried after a collection.
+    pub fn io(doing: impl fmt::Display, cause: impl Into<std::io::Error>) -> Self {
+        let cause = cause.into();
+        let kind = if cause.kind() == std::io::ErrorKind::OutOfMemory { ErrorKind::OutOfMemory } else { ErrorKind::Io };
+        Self::new(kind, format!("cannot {doing}: {cause}"))
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        self.0.0
+    }
+
+    pub fn message(&self) -> &str {
+        &self.0.1
+    }
+
+    /// Puts the name of the argument at fault before the message.
+    pub fn about(self, subject: impl fmt::Display) -> Self {
+        Self::new(self.kind(), format!("{subject} {}", self.message()))
+    }
+}
+
+/// An [`Error`] of the named kind, from format arguments.
+#[macro_export]
+macro_rules! error {
+    ($kind:ident, $($message:tt)*) => {
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)*))
+    };
+}
+
+/// Returns an `invalid argument` error.
+#[macro_export]
+macro_rules! refuse {
+    ($($message:tt)*) => {
+        return Err($crate::error!(InvalidArgument, $($message)*))
+    };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_kind_is_read_back_from_its_message() {
+        for kind in ErrorKind::ALL {
+            let message = format!("inputs[3] is [io] wrong [{}]", kind.name());
+            assert_eq!(ErrorKind::of(&message), Some(kind));
+            assert_eq!(ErrorKind::of(&format!("{message}\nstack traceback:\n\t[C]: in ?")), Some(kind));
+        }
+        assert_eq!(ErrorKind::of("inputs[3]"), None);
+    }
+}

@@ -1,0 +1,148 @@
+//! Memory that the ranks of one machine share: a status slot for each, then room for a transport.
+//!
+//! It is a memfd that the others open through `/proc`. So it has no name that could be left behind, only its
+//! user can open it, and the size of `/dev/shm` does not matter.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{MemfdFlags, Mode, fchmod, memfd_create};
+
+use super::Hello;
+use crate::error::{Error, Result};
+
+pub const MAX_LOCAL_RANKS: usize = 256;
+pub const REPORT_BYTES: usize = 4096;
+const NAME: &str = "lua-nccl";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Absent,
+    Present,
+    Left,
+    Failed,
+}
+
+/// A sequence of calls that are numbered together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Lane {
+    Collectives,
+    SendsTo(usize),
+    ReceivesFrom(usize),
+}
+
+/// Written by one rank, read by all.
+#[repr(C, align(4096))]
+pub(super) struct Slot {
+    standing: AtomicU64,
+    collectives: AtomicU64,
+    sends: [AtomicU64; MAX_LOCAL_RANKS],
+    receives: [AtomicU64; MAX_LOCAL_RANKS],
+    /// Odd while the report is being written.
+    edition: AtomicU64,
+    report: [AtomicU64; REPORT_BYTES / 8],
+}
+
+impl Slot {
+    pub fn standing(&self) -> Standing {
+        [Standing::Absent, Standing::Present, Standing::Left, Standing::Failed]
+            [self.standing.load(Acquire) as usize % 4]
+    }
+
+    /// A standing only moves on, so a failure is not hidden by the leaving that follows it.
+    pub fn advance(&self, standing: Standing) {
+        self.standing.fetch_max(standing as u64, Release);
+    }
+
+    /// How many calls of a lane this rank has finished. The lane's peer is a slot's index.
+    #[inline]
+    pub fn finished(&self, lane: Lane) -> &AtomicU64 {
+        match lane {
+            Lane::Collectives => &self.collectives,
+            Lane::SendsTo(peer) => &self.sends[peer],
+            Lane::ReceivesFrom(peer) => &self.receives[peer],
+        }
+    }
+
+    /// For one thread at a time.
+    pub fn write_report(&self, report: &[u8]) {
+        self.edition.fetch_add(1, Relaxed);
+        fence(Release);
+        self.report
+            .iter()
+            .zip(report.as_chunks().0)
+            .for_each(|(word, &bytes)| word.store(u64::from_ne_bytes(bytes), Relaxed));
+        self.edition.fetch_add(1, Release);
+    }
+
+    /// `None` if there is none yet, or its writer stopped halfway.
+    pub fn read_report(&self) -> Option<Vec<u8>> {
+        (0..100).find_map(|_| {
+            let edition = self.edition.load(Acquire);
+            let report = self.report.iter().flat_map(|word| word.load(Relaxed).to_ne_bytes()).collect();
+            fence(Acquire);
+            (edition.is_multiple_of(2) && self.edition.load(Relaxed) == edition)
+                .then(|| (edition > 0).then_some(report))
+        })?
+    }
+}
+
+/// Every rank offers one, and a machine uses that of its first rank. Untouched pages cost nothing.
+pub struct BoardFile {
+    file: File,
+    slots: usize,
+    bytes: usize,
+}
+
+impl BoardFile {
+    pub fn create(ranks: usize, room: usize) -> Result<Self> {
+        let slots = ranks.min(MAX_LOCAL_RANKS);
+        let bytes = slots * size_of::<Slot>() + room;
+        let create = || -> std::io::Result<File> {
+            let file = File::from(memfd_create(NAME, MemfdFlags::CLOEXEC)?);
+            fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+            file.set_len(bytes as u64).map(|()| file)
+        };
+        Ok(Self { file: create().map_err(|cause| Error::io("create shared memory", cause))?, slots, bytes })
+    }
+
+    pub(super) fn descriptor(&self) -> i32 {
+        self.file.as_raw_fd()
+    }
+
+    /// Maps the file that `leader` offers, which has the size of this one.
+    pub(super) fn map(&self, leader: &Hello) -> std::io::Result<Board> {
+        let path = format!("/proc/{}/fd/{}", leader.process.id, leader.board);
+        // A leader that has given up may be using the descriptor for something else.
+        let named = std::fs::read_link(&path)?.to_string_lossy().starts_with(&format!("/memfd:{NAME}"));
+        let file = named.then(|| File::options().read(true).write(true).open(&path)).transpose()?;
+        match file {
+            Some(file) if file.metadata()?.len() == self.bytes as u64 => {
+                Ok(Board { map: MmapOptions::new().len(self.bytes).map_raw(&file)?, slots: self.slots })
+            }
+            _ => Err(std::io::ErrorKind::NotFound.into()),
+        }
+    }
+}
+
+pub(super) struct Board {
+    map: MmapRaw,
+    slots: usize,
+}
+
+impl Board {
+    #[inline]
+    pub fn slots(&self) -> &[Slot] {
+        // SAFETY: the map starts with that many, page-aligned and zeroed, and a slot is all atomics.
+        unsafe { std::slice::from_raw_parts(self.map.as_ptr().cast(), self.slots) }
+    }
+
+    /// The page-aligned address of the transport's room.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.slots().as_ptr_range().end as usize
+    }
+}

@@ -1,0 +1,69 @@
+//! The ranks of a new world read each other's [`Hello`] from a store.
+
+use std::time::{Duration, Instant};
+
+use super::store::Store;
+use super::{Health, Hello, name_ranks};
+use crate::error;
+use crate::error::{Error, ErrorKind, Result};
+
+/// Where the first rank to fail says why, so that the others do not wait for their own deadline.
+const ALARM: &str = "alarm";
+/// How long that stays up: several turns of the others' polling.
+const LINGER: Duration = Duration::from_millis(400);
+const LONGEST_POLL: Duration = Duration::from_millis(50);
+
+/// Gives every rank's hello, in rank order, and the store, which holds this rank's until it is dropped.
+pub fn meet(
+    mut store: Box<dyn Store>,
+    rank: usize,
+    own: &Hello,
+    timeout: Duration,
+) -> Result<(Vec<Hello>, Box<dyn Store>)> {
+    let error = match collect(store.as_mut(), rank, own, timeout) {
+        Ok(hellos) => return Ok((hellos, store)),
+        Err(error) => error,
+    };
+    if matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::Timeout | ErrorKind::PeerLost) {
+        // Those who only heard the alarm wait too, so that none of them hears it again in a second attempt.
+        let raised = store.claim(ALARM, format!("{error} [{}]", error.kind().name()).as_bytes()).unwrap_or(false);
+        let _kept = raised.then_some(store);
+        std::thread::sleep(LINGER);
+    }
+    Err(error)
+}
+
+fn collect(store: &mut dyn Store, rank: usize, own: &Hello, timeout: Duration) -> Result<Vec<Hello>> {
+    let key = |rank: usize| format!("rank.{rank}");
+    if !store.claim(&key(rank), bytemuck::bytes_of(own))? {
+        return Err(error!(Mismatch, "two processes claim rank {}", rank + 1));
+    }
+    let mut hellos: Vec<Option<Hello>> = (0..own.size as usize).map(|peer| (peer == rank).then_some(*own)).collect();
+    let start = Instant::now();
+    loop {
+        for (peer, hello) in hellos.iter_mut().enumerate().filter(|(_, hello)| hello.is_none()) {
+            *hello = store.get(&key(peer))?.map(|record| own.accept(rank, (peer, &record))).transpose()?;
+        }
+        let missing: Vec<_> = (0..hellos.len()).filter(|&peer| hellos[peer].is_none()).collect();
+        if let Some(alarm) = store.get(ALARM)? {
+            let alarm = String::from_utf8_lossy(&alarm);
+            let message = alarm.rsplit_once(" [").map_or(&*alarm, |(message, _)| message);
+            return Err(Error::new(ErrorKind::of(&alarm).unwrap_or(ErrorKind::PeerLost), message));
+        } else if missing.is_empty() {
+            return Ok(hellos.into_iter().flatten().collect());
+        } else if start.elapsed() >= timeout {
+            return Err(error!(
+                Timeout,
+                "{} of {} did not come within {} s",
+                name_ranks(&missing),
+                own.size,
+                timeout.as_secs_f64()
+            ));
+        }
+        let is_gone = |hello: Hello| hello.process.is_beside(&own.process) && hello.process.health() == Health::Gone;
+        if let Some(peer) = hellos.iter().position(|hello| hello.is_some_and(is_gone)) {
+            return Err(error!(PeerLost, "rank {} exited while waiting for {}", peer + 1, name_ranks(&missing)));
+        }
+        std::thread::sleep((start.elapsed() / 4).clamp(Duration::from_millis(1), LONGEST_POLL));
+    }
+}

@@ -1,0 +1,89 @@
+//! The methods that read or change a tensor's elements, and the checks on their arguments.
+
+use super::Tensor;
+use crate::device::{DType, Device, Scalar, Summary, Update};
+use crate::error::Result;
+use crate::refuse;
+
+impl Tensor {
+    fn check_alike(&self, other: &Tensor) -> Result<()> {
+        if other.dtype() != self.dtype() {
+            refuse!("the other tensor is {} but this one is {}", other.dtype(), self.dtype());
+        } else if other.count() != self.count() {
+            refuse!("the other tensor has {} elements but this one has {}", other.count(), self.count());
+        } else if other.device() != self.device() {
+            refuse!("the other tensor is on {} but this one is on {}", other.device(), self.device());
+        }
+        Ok(())
+    }
+
+    /// `other` is needed by the updates that name a `y`.
+    pub fn update(&self, update: Update, scalar: Scalar, other: Option<&Tensor>) -> Result<()> {
+        let name = if other.is_some() { "alpha" } else { "the value" };
+        let scalar = self.dtype().admit(scalar).map_err(|error| error.about(name))?;
+        if update == Update::Div && scalar == Scalar::Whole(0) {
+            refuse!("cannot divide {} by zero", self.dtype());
+        }
+        let other = other.unwrap_or(self);
+        self.check_alike(other)?;
+        self.buffer().update(update, scalar, &other.buffer())
+    }
+
+    pub fn copy_from(&self, source: &Tensor) -> Result<()> {
+        if source.count() != self.count() {
+            refuse!("the source has {} elements but the destination has {}", source.count(), self.count());
+        }
+        self.buffer().copy_from(&source.buffer())
+    }
+
+    /// A new tensor with the same values.
+    pub fn converted(&self, dtype: DType, device: Device) -> Result<Tensor> {
+        let copy = Tensor::empty(self.shape(), dtype, device)?;
+        copy.copy_from(self).map(|()| copy)
+    }
+
+    /// The sum, an extreme, or the dot product with `other`: exact for integers, in float64 otherwise.
+    pub fn summarize(&self, summary: Summary, other: &Tensor) -> Result<Scalar> {
+        self.check_alike(other)?;
+        if self.count() == 0 && matches!(summary, Summary::Min | Summary::Max) {
+            refuse!("the tensor has no elements");
+        }
+        let partial = self.buffer().summarize(summary, &other.buffer())?;
+        if !self.dtype().is_integer() {
+            return Ok(Scalar::Real(partial.real));
+        } else if partial.real.abs() > 2f64.powi(126) {
+            refuse!("the result is about {:e}, which no integer type can hold", partial.real);
+        }
+        Ok(Scalar::Whole(partial.whole))
+    }
+
+    fn tally(&self, summary: Summary, other: &Tensor) -> Result<f64> {
+        Ok(self.buffer().summarize(summary, &other.buffer())?.real)
+    }
+
+    pub fn norm(&self) -> Result<f64> {
+        let squares = self.tally(Summary::Squares, self)?;
+        if self.dtype() != DType::F64 || squares.is_nan() || (1e-250..1e300).contains(&squares) || self.count() == 0 {
+            return Ok(squares.sqrt());
+        }
+        // The squares left float64's range, though the norm may not. Scaling by a power of two is exact.
+        let scale = 2f64.powi(if squares > 1.0 { -600 } else { 600 });
+        let scaled = self.converted(DType::F64, self.device())?;
+        scaled.update(Update::Mul, Scalar::Real(scale), None)?;
+        Ok(scaled.tally(Summary::Squares, &scaled)?.sqrt() / scale)
+    }
+
+    pub fn is_finite(&self) -> Result<bool> {
+        Ok(self.tally(Summary::NotFinite, self)? == 0.0)
+    }
+
+    /// Whether shape, type and values are the same, on whatever devices. NaN equals nothing.
+    pub fn equals(&self, other: &Tensor) -> Result<bool> {
+        if other.dtype() != self.dtype() || other.shape() != self.shape() {
+            return Ok(false);
+        } else if other.device() != self.device() {
+            return self.equals(&other.converted(self.dtype(), self.device())?);
+        }
+        Ok(self.tally(Summary::Differences, other)? == 0.0)
+    }
+}

@@ -1,0 +1,179 @@
+//! Exchanges tensors as DLPack's `DLManagedTensorVersioned`: <https://dmlc.github.io/dlpack/latest/c_api.html>.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::{MAX_DIMENSIONS, Shape, Tensor};
+use crate::device::{Buffer, DType, Device, Table};
+use crate::error::Result;
+use crate::refuse;
+
+const VERSION: [u32; 2] = [1, 0];
+const READ_ONLY: u64 = 1;
+const CPU: i32 = 1;
+const CUDA: i32 = 2;
+const CUDA_HOST: i32 = 3;
+
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+struct DataType {
+    code: u8,
+    bits: u8,
+    lanes: u16,
+}
+
+impl From<DType> for DataType {
+    fn from(dtype: DType) -> Self {
+        let code = match dtype {
+            DType::I8 | DType::I32 | DType::I64 => 0,
+            DType::U8 | DType::U32 | DType::U64 => 1,
+            DType::F16 | DType::F32 | DType::F64 => 2,
+            DType::BF16 => 4,
+        };
+        Self { code, bits: 8 * dtype.size() as u8, lanes: 1 }
+    }
+}
+
+/// `DLManagedTensorVersioned`, with its `DLTensor` written out.
+#[repr(C)]
+pub struct Managed {
+    version: [u32; 2],
+    context: *mut c_void,
+    deleter: Option<unsafe extern "C" fn(*mut Managed)>,
+    flags: u64,
+    data: *mut c_void,
+    device_type: i32,
+    device_id: i32,
+    ndim: i32,
+    dtype: DataType,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+#[repr(C)]
+struct Export {
+    managed: Managed,
+    shape: Vec<i64>,
+    strides: Vec<i64>,
+    buffer: Buffer,
+}
+
+unsafe extern "C" fn delete_export(managed: *mut Managed) {
+    // SAFETY: `export` made this pointer from a boxed `Export`, and DLPack calls a deleter once.
+    drop(unsafe { Box::from_raw(managed.cast::<Export>()) });
+}
+
+/// The receiver calls the deleter, on any thread. The memory counts as foreign from now on.
+pub fn export(tensor: &Tensor) -> Result<*mut Managed> {
+    let buffer = tensor.buffer();
+    buffer.expose()?;
+    buffer.memory().share();
+    // Now that the memory is shared, this also puts the default stream behind ours.
+    buffer.expose()?;
+    let shape: Vec<i64> = tensor.shape().dims().iter().map(|&size| size as i64).collect();
+    let strides: Vec<i64> =
+        (1..=shape.len()).map(|from| shape[from..].iter().map(|&size| size.max(1)).product()).collect();
+    let (device_type, device_id) = tensor.device().gpu().map_or((CPU, 0), |gpu| (CUDA, gpu.ordinal as i32));
+    let managed = Managed {
+        version: VERSION,
+        context: std::ptr::null_mut(),
+        deleter: Some(delete_export),
+        flags: 0,
+        data: if buffer.count == 0 { 0 } else { buffer.address } as *mut c_void,
+        device_type,
+        device_id,
+        ndim: shape.len() as i32,
+        dtype: tensor.dtype().into(),
+        shape: shape.as_ptr(),
+        strides: strides.as_ptr(),
+        byte_offset: 0,
+    };
+    Ok(Box::into_raw(Box::new(Export { managed, shape, strides, buffer })).cast())
+}
+
+/// Calls the deleter when dropped, if the import went through.
+struct Import {
+    managed: usize,
+    taken: Arc<AtomicBool>,
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        let managed = self.managed as *mut Managed;
+        // SAFETY: `import`'s caller handed it over, and this runs once.
+        unsafe { (*managed).deleter.filter(|_| self.taken.load(Relaxed)).inspect(|deleter| deleter(managed)) };
+    }
+}
+
+/// Takes the tensor over, and calls its deleter once nothing uses the memory. A refused one stays the caller's.
+/// GPU memory lands on `current` if that is on the same GPU.
+///
+/// # Safety
+/// `pointer` is null or a valid `DLManagedTensorVersioned`.
+pub unsafe fn import(pointer: *mut Managed, current: usize) -> Result<Tensor> {
+    if pointer.is_null() || !pointer.is_aligned() {
+        refuse!("the pointer is {pointer:p}, which is no DLManagedTensorVersioned");
+    }
+    // SAFETY: every version starts with its number.
+    let [major, minor] = unsafe { pointer.cast::<[u32; 2]>().read() };
+    if major != VERSION[0] {
+        refuse!("the tensor has DLPack version {major}.{minor}, but a DLManagedTensorVersioned of version 1 is needed");
+    }
+    // SAFETY: the caller's promise, and this is version 1's layout.
+    let managed = unsafe { &*pointer };
+    if managed.flags & READ_ONLY != 0 {
+        refuse!("the tensor is read-only");
+    }
+    let Some(dtype) = DType::ALL.into_iter().find(|&dtype| managed.dtype == dtype.into()) else {
+        let DataType { code, bits, lanes } = managed.dtype;
+        refuse!("the tensor's type (code {code}, {bits} bits, {lanes} lanes) is not supported")
+    };
+    // SAFETY: the caller's promise.
+    let (shape, device) = (unsafe { read_shape(managed) }?, find_device(managed, current)?);
+    let taken = Arc::new(AtomicBool::new(false));
+    let owner = Box::new(Import { managed: pointer as usize, taken: taken.clone() });
+    let address = (managed.data as usize).wrapping_add(managed.byte_offset as usize);
+    // SAFETY: the memory lives until the deleter is called.
+    let tensor =
+        unsafe { Tensor::wrap(address, shape, dtype, device, owner) }.map_err(|error| error.about("the data"))?;
+    taken.store(true, Relaxed);
+    Ok(tensor)
+}
+
+unsafe fn read_shape(managed: &Managed) -> Result<Shape> {
+    let rank = match usize::try_from(managed.ndim) {
+        Ok(0) => return Shape::new(&[]),
+        Ok(rank) if rank <= MAX_DIMENSIONS && !managed.shape.is_null() => rank,
+        _ => refuse!("the tensor has {} dimensions or no shape; the limit is {MAX_DIMENSIONS}", managed.ndim),
+    };
+    // SAFETY: both lists have `ndim` entries, where they are not null.
+    let list = |start: *const i64| (!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start, rank) });
+    let sizes = list(managed.shape).unwrap_or_default();
+    let Ok(dims) = sizes.iter().map(|&size| usize::try_from(size)).collect::<std::result::Result<Vec<_>, _>>() else {
+        refuse!("the tensor has a negative size: {sizes:?}")
+    };
+    let shape = Shape::new(&dims)?;
+    if let Some(strides) = list(managed.strides).filter(|_| shape.count() > 0)
+        && (0..rank).any(|d| sizes[d] > 1 && strides[d] != sizes[d + 1..].iter().product::<i64>())
+    {
+        refuse!("the tensor is not contiguous (sizes {sizes:?}, strides {strides:?})");
+    }
+    Ok(shape)
+}
+
+fn find_device(managed: &Managed, current: usize) -> Result<Device> {
+    match managed.device_type {
+        CPU | CUDA_HOST => Ok(Device::host()),
+        CUDA => {
+            let on_gpu = |device: &Device| device.gpu().is_some_and(|gpu| gpu.ordinal as i32 == managed.device_id);
+            let found = Table::get()?.devices().filter(on_gpu).min_by_key(|device| device.number() != current);
+            let Some(device) = found else {
+                refuse!("the tensor is on CUDA device {}, where there is no device", managed.device_id)
+            };
+            Ok(device)
+        }
+        other => refuse!("the tensor is on DLPack device type {other}, but only CPU and CUDA memory is supported"),
+    }
+}

@@ -1,0 +1,67 @@
+//! The sizes of a dense, row-major tensor.
+
+use std::fmt;
+
+use smallvec::SmallVec;
+
+use crate::error::Result;
+use crate::refuse;
+
+pub const MAX_DIMENSIONS: usize = 16;
+/// Beyond any machine, and small enough that a count of bytes is exact in every Lua and never overflows.
+pub const MAX_ELEMENTS: usize = 1 << 48;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Shape {
+    dims: SmallVec<[usize; 4]>,
+    count: usize,
+}
+
+impl Shape {
+    pub fn new(dims: &[usize]) -> Result<Self> {
+        if dims.len() > MAX_DIMENSIONS {
+            refuse!("the shape has {} dimensions, but the limit is {MAX_DIMENSIONS}", dims.len());
+        }
+        // Zeros are left out, so that the limit also holds for every part of an empty shape.
+        let extent = dims.iter().try_fold(1usize, |extent, &size| extent.checked_mul(size.max(1)));
+        if extent.is_none_or(|extent| extent > MAX_ELEMENTS) {
+            refuse!("the shape {} has more than 2^48 elements", Self { dims: dims.into(), count: 0 });
+        }
+        Ok(Self { dims: dims.into(), count: dims.iter().product() })
+    }
+
+    #[inline]
+    pub fn dims(&self) -> &[usize] {
+        &self.dims
+    }
+
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// The first dimension. A scalar counts as one row.
+    pub fn rows(&self) -> usize {
+        self.dims.first().copied().unwrap_or(1)
+    }
+
+    /// The shape of one row.
+    pub fn row(&self) -> Self {
+        let dims = self.dims.get(1..).unwrap_or_default();
+        Self { dims: dims.into(), count: dims.iter().product() }
+    }
+
+    /// The same rows, in another number.
+    pub fn with_rows(&self, rows: usize) -> Result<Self> {
+        let mut dims = self.row().dims;
+        dims.insert(0, rows);
+        Self::new(&dims)
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let sizes: Vec<_> = self.dims.iter().map(usize::to_string).collect();
+        write!(f, "{{{}}}", sizes.join(", "))
+    }
+}

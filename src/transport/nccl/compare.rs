@@ -1,0 +1,67 @@
+//! With `check`, ranks exchange their calls through NCCL and compare them before launching any.
+
+use smallvec::smallvec;
+
+use super::{Link, Part, launch};
+use crate::collective::{Call, Kind, Note, Operands, Signature};
+use crate::device::{Buffer, DType, Device, Op};
+use crate::error::Result;
+
+const NOTE_BYTES: usize = size_of::<Note>();
+
+fn hidden(kind: Kind, peer: usize, beside: &Call, operands: Operands) -> Call {
+    let signature = Signature { kind, dtype: DType::U8, op: Op::Sum, root: peer, count: NOTE_BYTES };
+    Call { signature, site: beside.site, ranks: smallvec![operands] }
+}
+
+/// Runs hidden calls that fill `notes`, and reads them.
+fn exchange(link: &Link, serial: u64, calls: &[Call], notes: &Buffer) -> Result<Vec<Note>> {
+    let streams: Vec<_> = notes.device().stream()?.into_iter().collect();
+    // SAFETY: the buffers are ordered on this stream, and the read below waits for it.
+    unsafe { launch(&[Part { link, serial, calls, streams: &streams }]) }?;
+    let mut all = vec![bytemuck::Zeroable::zeroed(); notes.count / NOTE_BYTES];
+    notes.read(bytemuck::cast_slice_mut(&mut all))?;
+    link.guarded.watch.progress.outcome(serial).map(|()| all)
+}
+
+/// Errs with a mismatch unless every peer's calls go with these.
+pub fn compare(link: &Link, serial: u64, calls: &[Call], device: Device) -> Result<()> {
+    let (rank, size) = (link.guarded.watch.rank, link.guarded.watch.size);
+    let judge = |call: &Call, peer: usize, other: &Note| match call.signature.matches(&other.signature()) {
+        true => Ok(()),
+        false => Err(Note::mismatch((rank, &call.note()), (peer, other))),
+    };
+    let upload = |calls: &[&Call]| {
+        let notes: Vec<_> = calls.iter().map(|call| call.note()).collect();
+        let buffer = Buffer::allocate(device, DType::U8, notes.len() * NOTE_BYTES)?;
+        buffer.write(bytemuck::cast_slice(&notes)).map(|()| buffer)
+    };
+    let (paired, collectives): (Vec<_>, Vec<_>) = calls.iter().partition(|call| call.signature.kind.is_paired());
+    for call in collectives {
+        let all = Buffer::allocate(device, DType::U8, size * NOTE_BYTES)?;
+        let gather =
+            hidden(Kind::AllGather, 0, call, Operands { input: Some(upload(&[call])?), output: Some(all.clone()) });
+        exchange(link, serial, &[gather], &all)?
+            .iter()
+            .enumerate()
+            .try_for_each(|(peer, other)| judge(call, peer, other))?;
+    }
+    if paired.is_empty() {
+        return Ok(());
+    }
+    // Notes go with the data first and against it next, so that both ends can compare.
+    let (own, theirs) = (upload(&paired)?, Buffer::allocate(device, DType::U8, paired.len() * NOTE_BYTES)?);
+    let mut others = Vec::new();
+    for speaker in [Kind::Send, Kind::Recv] {
+        let carry = |(index, call): (usize, &&Call)| {
+            let (peer, note) =
+                (call.signature.root, |all: &Buffer| Some(all.byte_slice(index * NOTE_BYTES, NOTE_BYTES)));
+            match call.signature.kind == speaker {
+                true => hidden(Kind::Send, peer, call, Operands { input: note(&own), output: None }),
+                false => hidden(Kind::Recv, peer, call, Operands { input: None, output: note(&theirs) }),
+            }
+        };
+        others = exchange(link, serial, &paired.iter().enumerate().map(carry).collect::<Vec<_>>(), &theirs)?;
+    }
+    paired.iter().zip(&others).try_for_each(|(call, other)| judge(call, call.signature.root, other))
+}

@@ -1,0 +1,199 @@
+//! Collectives through NVIDIA's NCCL.
+//!
+//! The communicators are blocking ones, which launch at full speed. Deadlines come from a [`watchdog`],
+//! and from making the calls that may connect on a thread that can be given up.
+
+mod clique;
+mod compare;
+mod connections;
+mod library;
+mod watchdog;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use clique::Clique;
+pub use compare::compare;
+use connections::Connections;
+pub use library::Library;
+use nccl_sys::UniqueId;
+use smallvec::SmallVec;
+use watchdog::Guarded;
+
+use super::{TICK, Watch};
+use crate::collective::Call;
+use crate::device::cuda::{Gpu, Stream, launch_lock};
+use crate::device::pause;
+use crate::error;
+use crate::error::{Error, Result};
+use crate::rendezvous::{Health, Standing};
+
+/// Launches that may be unfinished before the next one waits. The driver's own queue, which blocks, is longer.
+const QUEUE: u64 = 128;
+
+/// Runs `task` on a thread of its own, and gives it up when `patience` errs.
+fn abandonable<T: Send + 'static>(
+    task: impl FnOnce() -> Result<T> + Send + 'static,
+    patience: impl Fn(Duration) -> Result<()>,
+) -> Result<T> {
+    let ((sender, receiver), start) = (channel(), Instant::now());
+    let thread = std::thread::Builder::new().name("nccl-connect".into()).spawn(move || _ = sender.send(task()));
+    thread.map_err(|cause| Error::io("start a thread", cause))?;
+    loop {
+        match receiver.recv_timeout(TICK) {
+            Ok(result) => return result,
+            Err(RecvTimeoutError::Timeout) => patience(start.elapsed())?,
+            Err(RecvTimeoutError::Disconnected) => return Err(error!(Nccl, "the thread that was calling NCCL ended")),
+        }
+    }
+}
+
+/// A connected communicator.
+pub struct Link {
+    guarded: Arc<Guarded>,
+    watchdog: Option<JoinHandle<()>>,
+    connections: RefCell<Connections>,
+}
+
+impl Link {
+    /// Connects the ranks held here, one on each of `gpus`, to the rest of the watch's world.
+    pub fn connect(watch: &Arc<Watch>, id: UniqueId, gpus: Vec<&'static Gpu>) -> Result<Self> {
+        let (library, first, size) = (Library::get()?, watch.rank, watch.size);
+        let _alone = (gpus.len() > 1).then(launch_lock);
+        gpus.iter().try_for_each(|gpu| gpus.iter().try_for_each(|peer| gpu.share_with(peer)))?;
+        let lost = || {
+            let peers = watch.peers.as_ref()?;
+            // A rank that has connected and left has done its part.
+            let lost = |&peer: &usize| match peers.standing(peer) {
+                Some(Standing::Present) => peers.health(peer) == Health::Gone,
+                standing => standing == Some(Standing::Failed),
+            };
+            (0..size).find(lost).map(|peer| error!(PeerLost, "rank {} went while NCCL was connecting", peer + 1))
+        };
+        let patience = |waited| match lost() {
+            None if waited < watch.timeout => Ok(()),
+            lost => Err(lost.unwrap_or_else(|| {
+                let stopped = watch
+                    .peers
+                    .as_ref()
+                    .and_then(|peers| (0..size).find(|&peer| peers.health(peer) == Health::Stopped));
+                let why = stopped.map_or("NCCL does not say which are missing".into(), |peer| {
+                    format!("rank {} is stopped", peer + 1)
+                });
+                error!(Timeout, "the {size} ranks did not connect within {} s: {why}", watch.timeout.as_secs_f64())
+            })),
+        };
+        let own = gpus.clone();
+        let clique = abandonable(move || Clique::connect(library, id, &own, first, size), patience);
+        let (guarded, watchdog) =
+            Guarded::start(watch.clone(), clique.map_err(|error| lost().unwrap_or(error))?, &gpus)?;
+        Ok(Self { guarded, watchdog: Some(watchdog), connections: RefCell::default() })
+    }
+
+    /// The `ncclComm_t` of each rank held here.
+    pub fn handles(&self) -> Vec<usize> {
+        self.guarded.clique.handles()
+    }
+
+    /// Lets the watchdog see when launch `serial`, which nobody is waiting for, has finished.
+    pub fn mark(&self, streams: &[Stream], overlapped: bool, serial: u64) -> Result<()> {
+        self.guarded.mark(streams, overlapped, serial)
+    }
+
+    /// Takes in what the streams have finished.
+    pub fn catch_up(&self) {
+        self.guarded.catch_up();
+    }
+
+    /// Waits until launch `serial` has finished, or the communicator has failed.
+    #[inline]
+    pub fn wait(&self, serial: u64) -> Result<()> {
+        let (progress, mut start) = (&self.guarded.watch.progress, None);
+        while progress.finished() < serial && progress.failure().is_none() {
+            start.inspect(|start: &Instant| pause(start.elapsed()));
+            start.get_or_insert_with(Instant::now);
+            self.guarded.catch_up();
+        }
+        progress.failure().cloned().map_or(Ok(()), Err)
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.guarded.catch_up();
+        self.guarded.close();
+        // Releasing may wait for the peers, which only the watchdog does if they are other processes.
+        if !self.guarded.spans_processes() {
+            self.watchdog.take().map(JoinHandle::join);
+        }
+    }
+}
+
+/// One communicator's share of a launch.
+pub struct Part<'a> {
+    pub link: &'a Link,
+    pub serial: u64,
+    pub calls: &'a [Call],
+    /// One for each rank held here, all different.
+    pub streams: &'a [Stream],
+}
+
+unsafe fn enqueue<'a>(parts: impl Iterator<Item = (&'a Guarded, &'a [Call], &'a [Stream])> + Clone) -> Result<()> {
+    let Some((first, _, streams)) = parts.clone().next() else { return Ok(()) };
+    let _alone = parts.clone().any(|(_, _, streams)| streams.len() > 1).then(launch_lock);
+    let _in_use: SmallVec<[_; 1]> = parts.clone().map(|(guarded, ..)| guarded.in_use.lock()).collect();
+    if let Some(failure) = parts.clone().find_map(|(guarded, ..)| guarded.watch.progress.failure()) {
+        return Err(failure.clone());
+    }
+    let _context = streams[0].gpu.enter()?;
+    let mut calls = parts.flat_map(|(guarded, calls, streams)| calls.iter().map(move |call| (guarded, call, streams)));
+    // SAFETY: the caller's promise, and a clique that has not failed does not end while it is in use.
+    first
+        .clique
+        .library
+        .group(|| calls.try_for_each(|(guarded, call, streams)| unsafe { guarded.clique.enqueue(call, streams) }))
+}
+
+/// Launches all parts as one NCCL group.
+///
+/// # Safety
+/// The calls' buffers are valid in the order of their streams.
+pub unsafe fn launch(parts: &[Part]) -> Result<()> {
+    let mut connects = false;
+    for part in parts {
+        part.link.wait(part.serial.saturating_sub(QUEUE))?;
+        connects |= part.link.guarded.spans_processes() && part.link.connections.borrow_mut().is_new(part.calls);
+    }
+    // SAFETY: the caller's promise.
+    let launched = unsafe {
+        if connects {
+            launch_apart(parts)
+        } else {
+            enqueue(parts.iter().map(|part| (&*part.link.guarded, part.calls, part.streams)))
+        }
+    };
+    launched.map_err(|error| parts.iter().fold(error, |error, part| part.link.guarded.explain(error)))
+}
+
+/// Launches from a thread that can be given up, since NCCL may stall there for good.
+#[cold]
+unsafe fn launch_apart(parts: &[Part]) -> Result<()> {
+    // A communicator cannot be aborted while that thread is inside NCCL, so none of its kernels may be running.
+    parts.iter().try_for_each(|part| part.link.wait(part.serial - 1))?;
+    let owned: Vec<_> =
+        parts.iter().map(|part| (part.link.guarded.clone(), part.calls.to_vec(), part.streams.to_vec())).collect();
+    let task = move || {
+        let flag = |connecting| owned.iter().for_each(|(guarded, ..)| guarded.connecting.store(connecting, Release));
+        flag(true);
+        // SAFETY: the caller's promise, and this thread keeps the buffers alive until they are queued.
+        let launched =
+            unsafe { enqueue(owned.iter().map(|(guarded, calls, streams)| (&**guarded, &calls[..], &streams[..]))) };
+        flag(false);
+        launched
+    };
+    abandonable(task, |_| parts.iter().try_for_each(|part| part.link.wait(0)))
+}

@@ -1,0 +1,186 @@
+//! A thread for each NCCL communicator, which aborts it when a call cannot finish and releases it at the end.
+//!
+//! Aborting makes NCCL's kernels quit, so every wait on a stream ends too, and needs no deadline of its own.
+//! The thread learns of progress from memory that the streams write: a driver call could block behind
+//! another thread's, which is itself waiting for the stalled kernel.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, Once, Weak};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::clique::Clique;
+use crate::device::cuda::{Gpu, Pinned, Stream, launch_lock};
+use crate::device::pause;
+use crate::error;
+use crate::error::{Error, Result};
+use crate::rendezvous::Standing;
+use crate::transport::{TICK, Watch};
+
+/// How long an exiting process lets NCCL deliver what its finished calls have sent.
+const EXIT_GRACE: Duration = Duration::from_secs(3);
+/// A launch that holds the communicator this long is blocked behind the stalled kernel, and only the abort frees it.
+const BLOCKED_LAUNCH: Duration = Duration::from_millis(500);
+
+pub struct Guarded {
+    pub watch: Arc<Watch>,
+    pub clique: Clique,
+    /// Held around every launch, so that the communicator is not released under it.
+    pub in_use: Mutex<()>,
+    /// Whether a launch is on a thread of its own, where NCCL may be stuck connecting and cannot be aborted.
+    pub connecting: AtomicBool,
+    /// For each rank, the last launch that its device's stream has finished, and the last of its own stream.
+    marks: Pinned,
+    ranks: usize,
+    closing: Mutex<bool>,
+    wake: Condvar,
+    released: AtomicBool,
+}
+
+static GUARDED: Mutex<Vec<Weak<Guarded>>> = Mutex::new(Vec::new());
+static OWNER: AtomicU32 = AtomicU32::new(0);
+
+/// Ends the communicators that span processes, since `os.exit` runs no finalizer.
+extern "C" fn at_exit() {
+    // A forked child has none of the threads.
+    if OWNER.load(Relaxed) != std::process::id() {
+        return;
+    }
+    let all: Vec<_> = GUARDED.lock().iter().filter_map(Weak::upgrade).collect();
+    for guarded in &all {
+        guarded.catch_up();
+        if guarded.watch.oldest_open().is_some() {
+            guarded.watch.fail(error!(Closed, "its process exited with the call in flight"));
+        }
+        guarded.close();
+    }
+    let start = Instant::now();
+    let is_busy = |guarded: &Arc<Guarded>| !guarded.released.load(Acquire) && !guarded.connecting.load(Acquire);
+    while all.iter().any(is_busy) && start.elapsed() < EXIT_GRACE {
+        pause(start.elapsed());
+    }
+}
+
+impl Guarded {
+    pub fn start(watch: Arc<Watch>, clique: Clique, gpus: &[&'static Gpu]) -> Result<(Arc<Self>, JoinHandle<()>)> {
+        let guarded = Arc::new(Self {
+            watch,
+            clique,
+            in_use: Mutex::new(()),
+            connecting: AtomicBool::new(false),
+            marks: Pinned::new(gpus[0], gpus.len() * size_of::<[u64; 2]>())?,
+            ranks: gpus.len(),
+            closing: Mutex::new(false),
+            wake: Condvar::new(),
+            released: AtomicBool::new(false),
+        });
+        let shared = guarded.clone();
+        let thread = std::thread::Builder::new().name("nccl-watchdog".into()).spawn(move || {
+            shared.patrol();
+            shared.release();
+        });
+        let thread = thread.map_err(|cause| Error::io("start a thread", cause))?;
+        if guarded.spans_processes() {
+            static HOOK: Once = Once::new();
+            OWNER.store(std::process::id(), Relaxed);
+            // SAFETY: the module is never unloaded. This comes after CUDA's own handlers, so it runs before them.
+            HOOK.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+            let mut all = GUARDED.lock();
+            all.retain(|other| other.strong_count() > 0);
+            all.push(Arc::downgrade(&guarded));
+        }
+        Ok((guarded, thread))
+    }
+
+    #[inline]
+    pub fn spans_processes(&self) -> bool {
+        self.ranks < self.watch.size
+    }
+
+    fn marks(&self) -> &[[AtomicU64; 2]] {
+        // SAFETY: the memory is that large, aligned and zeroed, and the GPU writes whole words.
+        unsafe { std::slice::from_raw_parts(self.marks.address() as *const _, self.ranks) }
+    }
+
+    /// Has each rank's stream say when it has passed launch `serial`.
+    pub fn mark(&self, streams: &[Stream], overlapped: bool, serial: u64) -> Result<()> {
+        streams.iter().zip(self.marks()).try_for_each(|(stream, marks)| {
+            // SAFETY: the marks are pinned, and freeing them waits for the GPU.
+            unsafe { stream.write_when_done(marks[usize::from(overlapped)].as_ptr() as usize, serial) }
+        })
+    }
+
+    /// Takes in what the streams have finished. NCCL runs a communicator's launches in order, whatever their streams.
+    pub fn catch_up(&self) {
+        let marked = self.marks().iter().map(|[plain, own]| plain.load(Acquire).max(own.load(Acquire))).min();
+        let progress = &self.watch.progress;
+        progress.finish(marked.unwrap_or(0));
+        if progress.failure().is_none() {
+            self.watch.retire(progress.finished());
+        }
+    }
+
+    /// Lets the thread release the communicator, once its queued work has ended.
+    pub fn close(&self) {
+        *self.closing.lock() = true;
+        self.wake.notify_all();
+    }
+
+    /// NCCL sees a lost peer as a broken socket; the watch can say which rank it was.
+    pub fn explain(&self, error: Error) -> Error {
+        if self.watch.peers.is_some() {
+            std::thread::sleep(TICK);
+        }
+        self.watch.inspect(Duration::ZERO, false).err().unwrap_or(error)
+    }
+
+    fn patrol(&self) {
+        let (mut oldest, mut since, mut finished) = (None, Instant::now(), 0);
+        loop {
+            let closing = *self.closing.lock();
+            self.catch_up();
+            let open = self.watch.oldest_open();
+            if self.watch.progress.failure().is_some() || (closing && open.is_none()) {
+                return;
+            } else if open.is_none() || open != oldest {
+                (oldest, since) = (open, Instant::now());
+                if std::mem::replace(&mut finished, self.watch.progress.finished()) != finished {
+                    self.watch.publish(false);
+                }
+            } else {
+                // SAFETY: only this thread ends the clique.
+                let sound = || unsafe { self.clique.async_error() }.map_err(|error| self.explain(error));
+                if let Err(error) = self.watch.inspect(since.elapsed(), false).and_then(|()| sound()) {
+                    self.watch.fail(error);
+                    return;
+                }
+            }
+            let mut now_closing = self.closing.lock();
+            if *now_closing == closing {
+                self.wake.wait_for(&mut now_closing, TICK);
+            }
+        }
+    }
+
+    fn release(&self) {
+        let failed = self.watch.progress.failure().is_some();
+        if let Some(peers) = &self.watch.peers {
+            peers.announce(if failed { Standing::Failed } else { Standing::Left });
+        }
+        let _unused = match self.connecting.load(Acquire) {
+            true => Some(self.in_use.lock()),
+            false => self.in_use.try_lock_for(BLOCKED_LAUNCH),
+        };
+        // Freeing waits for the GPU. An abort cannot take the lock, whose holder may be waiting for the stalled kernel.
+        let alone = (!failed && !self.spans_processes()).then(launch_lock);
+        // SAFETY: launches check for a failure under `in_use`, and a closed link makes none. One that is blocked
+        // in the driver leaves NCCL as soon as the kernels quit, which the abort waits for before it frees.
+        unsafe { self.clique.end(failed) };
+        drop(alone);
+        self.watch.peers.as_ref().inspect(|peers| peers.close_store());
+        self.released.store(true, Release);
+    }
+}

@@ -1,0 +1,109 @@
+//! Collectives between the processes of one machine, through shared memory of a fixed size.
+
+mod collectives;
+mod layout;
+mod paired;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+pub use layout::Layout;
+use parking_lot::Mutex;
+use smallvec::smallvec;
+
+use super::{TICK, Watch};
+use crate::collective::Call;
+use crate::device::{DType, Op, Transfer, cpu, pause};
+use crate::error::Result;
+use crate::rendezvous::Standing;
+
+/// Turns of a busy wait before the core is offered to others: a few microseconds.
+const SPINS: usize = 256;
+
+pub struct Shm {
+    watch: Arc<Watch>,
+    layout: Layout,
+    /// How many steps this rank has taken. The lock gives the rank's memory to one thread at a time.
+    steps: Mutex<u64>,
+}
+
+impl Shm {
+    /// `watch` has peers, all of this machine, whose board has [`Layout::bytes`] of room.
+    pub fn new(watch: Arc<Watch>) -> Self {
+        let room = watch.peers.as_ref().expect("ranks in host memory have a board").room();
+        // SAFETY: the board has the room, zeroed, and `watch` keeps it mapped.
+        Self { layout: unsafe { Layout::new(room, watch.size) }, watch, steps: Mutex::new(0) }
+    }
+
+    /// Runs one launch to its end: its collectives in order, then its sends and receives together.
+    ///
+    /// # Safety
+    /// No other thread uses the calls' outputs or writes their inputs.
+    pub unsafe fn run(&self, calls: &[Call]) -> Result<()> {
+        let mut steps = self.steps.lock();
+        let is_paired = |call: &&Call| call.signature.kind.is_paired();
+        // SAFETY: the caller's promise.
+        unsafe {
+            calls
+                .iter()
+                .filter(|call| !is_paired(call))
+                .try_for_each(|call| collectives::run(self, &mut steps, call))?;
+            if calls.iter().any(|call| is_paired(&call)) {
+                paired::run(self, calls.iter().filter(is_paired))
+            } else {
+                Ok(())
+            }
+        }
+    }
+
+    /// Waits until `ready`, for as long as the watch allows.
+    #[inline]
+    fn wait(&self, mut ready: impl FnMut() -> Result<bool>) -> Result<()> {
+        for _ in 0..SPINS {
+            if ready()? {
+                return Ok(());
+            }
+            std::hint::spin_loop();
+        }
+        let (start, mut inspect_at) = (Instant::now(), TICK.min(self.watch.timeout / 4));
+        while !ready()? {
+            let waited = start.elapsed();
+            if waited >= inspect_at {
+                inspect_at = waited + TICK.min(self.watch.timeout / 4);
+                let failure = self.watch.progress.failure().cloned();
+                if let Some(error) = failure.or_else(|| self.watch.inspect(waited, true).err()) {
+                    // What the peer did last before it went may be all that was missing.
+                    return if ready()? { Ok(()) } else { Err(error) };
+                }
+            }
+            pause(waited);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Shm {
+    fn drop(&mut self) {
+        self.watch.peers.as_ref().inspect(|peers| peers.announce(Standing::Left));
+    }
+}
+
+/// Copies between ranges that are the same or apart, around the cache if `streamed`.
+#[inline]
+unsafe fn copy(target: usize, source: usize, bytes: usize, streamed: bool) {
+    if target == source || bytes == 0 {
+    } else if streamed {
+        let transfer = Transfer {
+            sources: smallvec![source],
+            targets: smallvec![target],
+            count: bytes,
+            dtype: DType::U8,
+            op: Op::Sum,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { cpu::transfer::run(&transfer, 0..bytes, 1) };
+    } else {
+        // SAFETY: the caller's promise.
+        unsafe { std::ptr::copy_nonoverlapping(source as *const u8, target as *mut u8, bytes) };
+    }
+}
