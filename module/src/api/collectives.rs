@@ -1,0 +1,313 @@
+//! The collectives' arguments and results, for lists and for a process per rank.
+
+use std::rc::Rc;
+
+use nccl_core::collective::{self, Checked, Kind, Ranks, Request, Site, Slots, check_inputs};
+use nccl_core::comm::{Communicator, MAX_RANKS, Mode, Transport};
+use nccl_core::device::{DType, Op, Update};
+use nccl_core::error::Result;
+use nccl_core::settings::MAX_DEVICES;
+use nccl_core::tensor::{Shape, Tensor};
+use nccl_core::transport::nccl::Library;
+use nccl_core::{error, refuse};
+use smallvec::smallvec;
+
+use super::arguments::{self, CallOptions};
+use super::communicators::{member, this};
+use super::foreign::{self, tensor_argument, try_tensor};
+use super::{cache, groups};
+use crate::glue::{Function, Lua, Replies, Reply, Type, Value};
+use crate::reply;
+
+macro_rules! collectives {
+    ($prefix:literal, $run:ident, $($extra:expr),*) => {
+        collectives!(@ $prefix, $run, [$($extra),*], "allReduce" AllReduce "reduce" Reduce "bcast" Bcast "broadcast" Bcast
+            "allGather" AllGather "reduceScatter" ReduceScatter "gather" Gather "scatter" Scatter "allToAll" AllToAll)
+    };
+    (@ $prefix:literal, $run:ident, [$($extra:expr),*], $($name:literal $kind:ident)*) => {
+        &[$(Function::new(concat!($prefix, $name), |lua| $run(lua, Kind::$kind)),)* $($extra),*]
+    };
+}
+
+pub const MODULE: &[Function] = collectives!(
+    "nccl.",
+    function,
+    Function::new("nccl.isAvailable", is_available),
+    Function::new("nccl.describe", describe)
+);
+pub const COMMUNICATOR: &[Function] = collectives!(
+    "comm:",
+    method,
+    Function::new("comm:send", |lua| paired(lua, Kind::Send)),
+    Function::new("comm:recv", |lua| paired(lua, Kind::Recv))
+);
+
+#[inline]
+fn option_keys(kind: Kind) -> &'static [&'static str] {
+    match (kind.reduces(), kind.has_root()) {
+        (true, true) => &["async", "overlap", "op", "root"],
+        (true, false) => &["async", "overlap", "op"],
+        (false, true) => &["async", "overlap", "root"],
+        (false, false) => &["async", "overlap"],
+    }
+}
+
+/// A list of tensors, with `None` for its holes.
+#[inline]
+fn list(value: Value, what: &str) -> Result<Slots> {
+    let is_tensor = value.kind != Type::Table || (value.has_metatable() && try_tensor(value, what)?.is_some());
+    if is_tensor {
+        return Err(value.wrong(what, "a list with a tensor for each rank"));
+    }
+    let mut slots = Slots::new();
+    value.each(|key, entry| {
+        let Ok(index) = key.position("", MAX_DEVICES) else {
+            return value.extent(what, MAX_DEVICES).and(Err(error!(InvalidArgument, "{what} has the key {key}")));
+        };
+        let tensor = Some(tensor_argument(entry, format_args!("{what}[{}]", index + 1))?);
+        if index < slots.len() {
+            slots[index] = tensor;
+        } else {
+            slots.resize(index, None);
+            slots.push(tensor);
+        }
+        Ok(())
+    })?;
+    Ok(slots)
+}
+
+/// A list in which only the root has a tensor.
+fn at_root(root: usize, tensor: Tensor) -> Slots {
+    std::iter::repeat_n(None, root).chain([Some(tensor)]).collect()
+}
+
+/// A call's arguments after `self`, sorted by what they are.
+struct Arguments<'a> {
+    kind: Kind,
+    inputs: Value<'a>,
+    outputs: Option<Value<'a>>,
+    /// Options in the place of the outputs, `async`, and `root`.
+    rest: [Value<'a>; 3],
+}
+
+impl<'a> Arguments<'a> {
+    #[inline]
+    fn new(lua: &'a Lua, kind: Kind, first: i32) -> Result<Self> {
+        let (inputs, second, nil) = (lua.arg(first), lua.arg(first + 1), lua.arg(i32::MAX));
+        let after = if kind == Kind::Bcast { first + 1 } else { first + 2 };
+        let (queued, root) = (lua.arg(after), lua.arg(after + 1));
+        if !kind.has_root() && root.kind != Type::Nil {
+            refuse!("it has no root, got {root} for one");
+        }
+        let is_options = || {
+            let (mut named, mut listed) = (false, false);
+            let _ = second.each(|key, _| {
+                *if key.kind == Type::String { &mut named } else { &mut listed } = true;
+                Ok(())
+            });
+            // A table with a metatable may be somebody's tensor, and an empty one followed by more is a list.
+            !listed
+                && (named || queued.kind == Type::Nil)
+                && !(second.has_metatable() && !matches!(try_tensor(second, ""), Ok(None)))
+        };
+        let (outputs, early) = match second.kind {
+            _ if kind == Kind::Bcast => (None, nil),
+            Type::Table if kind != Kind::Scatter && is_options() => (None, second),
+            _ => (second.given(), nil),
+        };
+        Ok(Self { kind, inputs, outputs, rest: [early, queued, root] })
+    }
+
+    #[inline]
+    fn options(&self, ranks: usize) -> Result<CallOptions> {
+        let (mut options, [early, queued, root]) = (CallOptions::default(), self.rest);
+        options.read(early, option_keys(self.kind), ranks)?;
+        options.read(queued, option_keys(self.kind), ranks)?;
+        options.read_root(root, ranks).map(|()| options)
+    }
+}
+
+#[inline]
+fn function(lua: &Lua, kind: Kind) -> Result<Replies> {
+    on_list(lua, Arguments::new(lua, kind, 1)?, None)
+}
+
+#[inline]
+fn method(lua: &Lua, kind: Kind) -> Result<Replies> {
+    let (comm, arguments) = (this(lua)?, Arguments::new(lua, kind, 2)?);
+    comm.check_open()?;
+    if comm.ranks.listed { on_list(lua, arguments, Some(comm)) } else { on_rank(lua, arguments, &comm) }
+}
+
+fn on_list(lua: &Lua, arguments: Arguments, comm: Option<Rc<Communicator>>) -> Result<Replies> {
+    let Arguments { kind, inputs, outputs, .. } = arguments;
+    // The list that has a tensor for every rank says where the ranks are.
+    let (full, name) =
+        if kind == Kind::Scatter { (outputs.unwrap_or(lua.arg(i32::MAX)), "outputs") } else { (inputs, "inputs") };
+    let tensors = list(full, name)?;
+    let devices = check_inputs(&tensors, name)?;
+    let options = arguments.options(devices.len())?;
+    let root = options.root.unwrap_or(0);
+
+    let single =
+        outputs.filter(|_| kind != Kind::Scatter).map(|value| try_tensor(value, "output")).transpose()?.flatten();
+    let is_single = single.is_some();
+    let scattered;
+    let (given, mut slots) = match (outputs, single) {
+        _ if kind == Kind::Scatter => {
+            scattered = at_root(root, tensor_argument(inputs, "input")?);
+            (&scattered, Some(tensors))
+        }
+        (_, Some(output)) if kind.ends_at_root() => (&tensors, Some(at_root(root, output))),
+        (_, Some(_)) if kind == Kind::AllReduce => {
+            refuse!("outputs is one tensor, but must be a list: use nccl.reduce for one output")
+        }
+        (Some(output), None) if kind == Kind::Gather => return Err(output.wrong("output", "a tensor")),
+        (outputs, _) => (&tensors, outputs.map(|outputs| list(outputs, "outputs")).transpose()?),
+    };
+    let comm =
+        comm.map_or_else(|| lua.scope(|| cache::communicator(lua, &devices, false).map(|(_, comm)| comm)), Ok)?;
+    let output_at =
+        |index: usize| outputs.map(|outputs| if is_single { outputs } else { outputs.element(index as i64 + 1) });
+    let request =
+        Request { kind, op: options.op.unwrap_or_default(), root, inputs: given, outputs: None, site: lua.site() };
+    let mut checked = check(lua, request, slots.as_mut(), &comm.ranks, output_at)?;
+
+    let written = match std::mem::take(&mut checked.fresh) {
+        mut fresh if !fresh.is_empty() && kind.ends_at_root() => fresh.swap_remove(root).into(),
+        fresh if !fresh.is_empty() => Reply::list(fresh),
+        _ if kind.ends_at_root() => output_at(root).unwrap_or_else(|| inputs.element(root as i64 + 1)).into(),
+        _ => outputs.unwrap_or(inputs).into(),
+    };
+    groups::submit(lua, &comm, checked, options.mode()?, written)
+}
+
+fn on_rank(lua: &Lua, arguments: Arguments, comm: &Rc<Communicator>) -> Result<Replies> {
+    let Arguments { kind, inputs, outputs, .. } = arguments;
+    let options = arguments.options(comm.ranks.size)?;
+    let (op, root) = (options.op.unwrap_or_default(), options.root.unwrap_or(0));
+    if kind == Kind::AllReduce && inputs.number().is_some() {
+        return reduce_number(lua, comm, &arguments, op, options.mode()?);
+    }
+    let is_root = comm.ranks.first == root;
+    let input = [(is_root || kind != Kind::Scatter).then(|| tensor_argument(inputs, "input")).transpose()?];
+    let outputs = outputs.filter(|_| is_root || !kind.ends_at_root());
+    let mut slots =
+        outputs.map(|output| tensor_argument(output, "output").map(|output| smallvec![Some(output)])).transpose()?;
+    let request = Request { kind, op, root, inputs: &input, outputs: None, site: lua.site() };
+    let mut checked = check(lua, request, slots.as_mut(), &comm.ranks, |_| outputs)?;
+    let written = match checked.fresh.pop() {
+        Some(fresh) => fresh.into(),
+        None if kind.ends_at_root() && !is_root => Reply::Nil,
+        None => outputs.unwrap_or(inputs).into(),
+    };
+    groups::submit(lua, comm, checked, options.mode()?, written)
+}
+
+/// Checks the call. Empty Torch7 outputs are resized by Torch7, once a tensor of ours has passed in their place.
+#[inline]
+fn check<'a>(
+    lua: &Lua,
+    request: Request,
+    outputs: Option<&mut Slots>,
+    ranks: &Ranks,
+    output_at: impl Fn(usize) -> Option<Value<'a>>,
+) -> Result<Checked> {
+    let Some(outputs) = outputs else { return collective::check(&request, ranks) };
+    let mut stand_ins = Vec::new();
+    for (index, (slot, &device)) in outputs.iter_mut().zip(&ranks.devices).enumerate() {
+        // An empty cutorch tensor is on no device yet.
+        let fits =
+            |output: &&mut Tensor| output.count() == 0 && (output.device().number() == 0) == (device.number() == 0);
+        if let Some(output) = slot.as_mut().filter(fits)
+            && lua.scope(|| output_at(index).is_some_and(|value| !value.is::<Tensor>()))
+        {
+            *output = Tensor::empty(Shape::new(&[0])?, output.dtype(), device)?;
+            stand_ins.push(index);
+        }
+    }
+    let checked = collective::check(&Request { outputs: Some(outputs), ..request }, ranks)?;
+    if stand_ins.is_empty() {
+        return Ok(checked);
+    }
+    for index in stand_ins {
+        let planned =
+            outputs[index].as_ref().and_then(|output| checked.resizes.iter().find(|resize| resize.is_of(output)));
+        lua.scope(|| {
+            let (Some(resize), Some(value)) = (planned, output_at(index)) else { return Ok(()) };
+            foreign::resize(value, resize.shape(), ranks.devices[index])?;
+            tensor_argument(value, "output").map(|output| outputs[index] = Some(output))
+        })?;
+    }
+    collective::check(&Request { outputs: Some(outputs), ..request }, ranks)
+}
+
+fn reduce_number(lua: &Lua, comm: &Rc<Communicator>, arguments: &Arguments, op: Op, mode: Mode) -> Result<Replies> {
+    groups::refuse_inside(lua)?;
+    if arguments.outputs.is_some() || mode != Mode::Blocking {
+        refuse!("a number is reduced at once and returned, so it takes no output and cannot be async");
+    }
+    let number = DType::F64.admit(arguments.inputs.scalar("input")?).map_err(|error| error.about("input"))?;
+    let tensor = Tensor::empty(Shape::new(&[1])?, DType::F64, comm.ranks.devices[0])?;
+    tensor.update(Update::Fill, number, None)?;
+    let request = Request {
+        kind: Kind::AllReduce,
+        op,
+        root: 0,
+        inputs: &[Some(tensor.clone())],
+        outputs: None,
+        site: lua.site(),
+    };
+    comm.launch(&collective::check(&request, &comm.ranks)?.call, mode)?;
+    reply![tensor.get(0)?.real()]
+}
+
+fn paired(lua: &Lua, kind: Kind) -> Result<Replies> {
+    let (comm, mut options) = (member(lua)?, CallOptions::default());
+    comm.check_open()?;
+    let inputs = &[Some(tensor_argument(lua.arg(2), "the tensor")?)];
+    let root = lua.arg(3).position("peer", comm.ranks.size)?;
+    options.read(lua.arg(4), option_keys(kind), 0)?;
+    let checked =
+        collective::check(&Request { kind, op: Op::Sum, root, inputs, outputs: None, site: lua.site() }, &comm.ranks)?;
+    groups::submit(lua, &comm, checked, options.mode()?, lua.arg(2).into())
+}
+
+fn is_available(lua: &Lua) -> Result<Replies> {
+    let attempt = || {
+        let inputs = &list(lua.arg(1), "inputs")?;
+        let devices = check_inputs(inputs, "inputs")?.into_vec();
+        let transport = Transport::for_list(&devices)?;
+        let request =
+            Request { kind: Kind::AllReduce, op: Op::Sum, root: 0, inputs, outputs: None, site: Site::UNKNOWN };
+        let checked = collective::check(&request, &Ranks { size: devices.len(), first: 0, devices, listed: true })?;
+        if transport == Transport::Nccl && checked.call.signature.count > 0 { Library::get().map(drop) } else { Ok(()) }
+    };
+    attempt().map_or_else(|error| reply![false, format!("{error} [{}]", error.kind().name())], |()| reply![true])
+}
+
+fn describe(lua: &Lua) -> Result<Replies> {
+    let is_alias = lua.arg(1).bytes() == Some(b"broadcast");
+    let kind = if is_alias { Kind::Bcast } else { lua.arg(1).choice("name", Kind::COLLECTIVES, Kind::name)? };
+    let (mut ranks, mut shape, mut dtype) = (None, None, DType::F32);
+    lua.arg(2).options(&["ranks", "shape", "dtype"], |key, value| {
+        match key {
+            "ranks" => ranks = Some(value.whole(key, 1, MAX_RANKS)?),
+            "shape" => shape = Some(arguments::shape(value)?),
+            _ => dtype = arguments::dtype(value)?,
+        }
+        Ok(())
+    })?;
+    let (Some(ranks), Some(shape)) = (ranks, shape) else { refuse!("the options ranks and shape are both needed") };
+    let cost = kind.describe(&shape, dtype, ranks)?;
+    let amount = |count: u128| i64::try_from(count).map_or(Reply::Number(count as f64), Reply::Integer);
+    reply![Reply::Record(vec![
+        ("outputShape", Reply::list(cost.output_shape.dims().iter().copied())),
+        ("outputs", cost.outputs.into()),
+        ("inPlace", cost.in_place.into()),
+        ("flops", amount(cost.flops)),
+        ("bytesRead", amount(cost.bytes_read)),
+        ("bytesWritten", amount(cost.bytes_written)),
+        ("busFactor", cost.bus_factor.into()),
+    ])]
+}

@@ -1,0 +1,181 @@
+//! Making communicators, and their methods other than the collectives.
+
+use std::rc::Rc;
+
+use nccl_core::collective::{Kind, Note};
+use nccl_core::comm::{self, Communicator, Joining, MAX_RANKS};
+use nccl_core::device::{DType, Device, Hardware};
+use nccl_core::error::Result;
+use nccl_core::refuse;
+use nccl_core::settings::MAX_DEVICES;
+use nccl_sys::UniqueId;
+
+use super::arguments::{self, device_from};
+use super::foreign::try_tensor;
+use super::{cache, groups};
+use crate::glue::{EXACT, Function, Lua, Replies, Reply, Type, Value};
+use crate::reply;
+
+pub const MODULE: &[Function] = &[
+    Function::new("nccl.createCommunicators", |lua| {
+        reply![cache::communicator(lua, &device_list(lua.arg(1))?, true)?.0]
+    }),
+    Function::new("nccl.clearCommunicators", |lua| {
+        cache::evict(lua, |_| true);
+        reply![]
+    }),
+    Function::new("nccl.getUniqueId", |_| reply![Reply::Bytes(comm::unique_id()?.0.into())]),
+    Function::once("nccl.init", init),
+];
+
+pub const COMMUNICATOR: &[Function] = &[
+    Function::once("comm:size", |lua| reply![this(lua)?.ranks.size]),
+    Function::once("comm:devices", |lua| {
+        reply![Reply::list(this(lua)?.ranks.devices.iter().map(|device| device.number()))]
+    }),
+    Function::once("comm:transport", |lua| reply![this(lua)?.transport.name()]),
+    Function::once("comm:handle", handle),
+    Function::once("comm:recent", |lua| reply![Reply::list(this(lua)?.recent().iter().map(recent_call))]),
+    Function::once("comm:close", close),
+    Function::once("comm:__close", close),
+    Function::once("comm:abort", |lua| {
+        this(lua)?.abort();
+        cache::evict_closed(lua);
+        reply![]
+    }),
+    Function::once("comm:rank", |lua| reply![member(lua)?.ranks.first + 1]),
+    Function::once("comm:localRank", |lua| reply![member(lua)?.membership.map(|membership| membership.local_rank + 1)]),
+    Function::once("comm:device", |lua| reply![member(lua)?.ranks.devices[0].number()]),
+    Function::new("comm:barrier", |lua| groups::refuse_inside(lua).and(member(lua))?.barrier(lua.site()).and(reply![])),
+    Function::once("comm:split", |lua| {
+        let comm = groups::refuse_inside(lua).and(member(lua))?;
+        let number =
+            |position, what| lua.arg(position).given().map(|value| value.integer(what, -EXACT, EXACT)).transpose();
+        reply![comm.split(number(2, "color")?, number(3, "key")?.unwrap_or(0), lua.site())?]
+    }),
+    Function::once("comm:__tostring", |lua| {
+        let comm = this(lua)?;
+        let rank = if comm.ranks.listed { String::new() } else { format!("rank {} of ", comm.ranks.first + 1) };
+        let closed = if comm.is_open() { "" } else { ", closed" };
+        reply![format!("nccl.Communicator({rank}{} ranks, {}{closed})", comm.ranks.size, comm.transport.name())]
+    }),
+];
+
+#[inline]
+pub fn this(lua: &Lua) -> Result<Rc<Communicator>> {
+    lua.arg(1).get("self")
+}
+
+/// `self` of a method that only a process per rank has.
+pub fn member(lua: &Lua) -> Result<Rc<Communicator>> {
+    let comm = this(lua)?;
+    if comm.ranks.listed {
+        refuse!("it needs a communicator from nccl.init, but this one holds all its {} ranks", comm.ranks.size);
+    }
+    Ok(comm)
+}
+
+fn close(lua: &Lua) -> Result<Replies> {
+    this(lua)?.close()?;
+    cache::evict_closed(lua);
+    reply![]
+}
+
+/// The handle of one rank of this process: by default the first.
+fn handle(lua: &Lua) -> Result<Replies> {
+    let comm = this(lua)?;
+    let index = lua.arg(2).given().map_or(Ok(0), |index| index.position("the position", comm.ranks.devices.len()))?;
+    reply![comm.handles()?.get(index).map(|&handle| Reply::pointer("void *", handle))]
+}
+
+fn recent_call(note: &Note) -> Reply {
+    let (call, kind) = (note.signature(), note.signature().kind);
+    Reply::Record(vec![
+        ("call", kind.name().into()),
+        ("count", (kind != Kind::Barrier).then_some(call.count).into()),
+        ("dtype", (kind != Kind::Barrier).then(|| call.dtype.name()).into()),
+        ("op", kind.reduces().then(|| call.op.name()).into()),
+        ("root", kind.has_root().then_some(call.root + 1).into()),
+        ("peer", kind.is_paired().then_some(call.root + 1).into()),
+        ("position", note.site.to_string().into()),
+    ])
+}
+
+/// A count, a list of devices, or an IntTensor of 0-based ones.
+fn device_list(value: Value) -> Result<Vec<Device>> {
+    let count = Hardware::get()?.device_count()?;
+    let devices: Result<Vec<_>> = match try_tensor(value, "devices")? {
+        Some(tensor) if tensor.dtype() != DType::I32 || tensor.count() > MAX_DEVICES => {
+            refuse!(
+                "devices is a tensor of {} {}, but must be an IntTensor of at most {MAX_DEVICES}",
+                tensor.count(),
+                tensor.dtype()
+            )
+        }
+        Some(tensor) => (0..tensor.count())
+            .map(|index| match tensor.get(index)?.real() {
+                number if (0.0..count as f64).contains(&number) => Device::numbered(number as usize + 1),
+                number => {
+                    refuse!("devices[{}] must be a 0-based device from 0 to {}, got {number}", index + 1, count - 1)
+                }
+            })
+            .collect(),
+        None if value.kind == Type::Table => (1..=value.length("devices", MAX_DEVICES)?)
+            .map(|at| value.lua.scope(|| device_from(value.element(at as i64), format_args!("devices[{at}]"), 1)))
+            .collect(),
+        None if value.number().is_some() => (1..=value.whole("devices", 1, count)?).map(Device::numbered).collect(),
+        None => Err(value.wrong("devices", "a count, a list of devices or an IntTensor")),
+    };
+    let devices = devices?;
+    for (index, device) in devices.iter().enumerate() {
+        if let Some(earlier) = devices[..index].iter().position(|other| other == device) {
+            refuse!("devices[{}] and devices[{}] are both {device}", earlier + 1, index + 1);
+        }
+    }
+    if devices.is_empty() { refuse!("devices is empty") } else { Ok(devices) }
+}
+
+fn init(lua: &Lua) -> Result<Replies> {
+    groups::refuse_inside(lua)?;
+    let (mut joining, mut id, mut rank, mut size) = (Joining::default(), None, None, None);
+    lua.arg(1).options(&["id", "rank", "size", "device", "timeout", "check", "name", "peers"], |key, value| {
+        match key {
+            "id" => {
+                // An id is a secret, so a wrong one is not shown.
+                let Some(bytes) = value.bytes() else {
+                    return Err(value.wrong(key, "a string from nccl.getUniqueId()"));
+                };
+                let Ok(bytes) = bytes.try_into() else { refuse!("id must have 128 bytes, got {}", bytes.len()) };
+                id = Some(UniqueId(bytes));
+            }
+            "rank" => rank = Some(value.position(key, MAX_RANKS)?),
+            "size" => size = Some(value.whole(key, 1, MAX_RANKS)?),
+            "device" => joining.device = Some(arguments::device(value)?),
+            "timeout" => joining.timeout = Some(arguments::timeout(value)?),
+            "check" => joining.check = Some(value.boolean(key)?),
+            "name" => joining.name = value.text(key)?.into(),
+            _ => joining.with_torch = value.choice(key, &[true], |_| "torch")?,
+        }
+        Ok(())
+    })?;
+    joining.by_id = match (id, rank, size) {
+        (None, None, None) => None,
+        (Some(_), Some(rank), Some(size)) if rank >= size => refuse!("rank is {} but size is {size}", rank + 1),
+        (Some(id), Some(rank), Some(size)) => Some((id, rank, size)),
+        _ => refuse!(
+            "id, rank and size go together, but {} is missing",
+            if id.is_none() {
+                "id"
+            } else if rank.is_none() {
+                "rank"
+            } else {
+                "size"
+            }
+        ),
+    };
+    let comm = comm::join(joining)?;
+    if let Some(index) = comm.ranks.devices[0].number().checked_sub(1) {
+        lua.state.current.set(index);
+    }
+    reply![comm]
+}

@@ -1,0 +1,84 @@
+//! Settings, devices, and questions about the process.
+
+use nccl_core::comm::Communicator;
+use nccl_core::device::{Device, Hardware, Memory, Table};
+use nccl_core::error::{ErrorKind, Result};
+use nccl_core::settings::{self, Backend, MAX_DEVICES, Settings};
+use nccl_core::tensor::Tensor;
+use nccl_core::transport::nccl::Library;
+
+use super::arguments::{self, device, device_from};
+use crate::glue::{Function, Lua, Replies, Reply, Type};
+use crate::reply;
+
+pub const MODULE: &[Function] = &[
+    Function::new("nccl.configure", configure),
+    Function::new("nccl.backend", |_| reply![Hardware::get()?.backend.name()]),
+    Function::new("nccl.getDeviceCount", |_| reply![Hardware::get()?.device_count()?]),
+    Function::new("nccl.getDevice", |lua| reply![lua.state.current.get() + 1]),
+    Function::new("nccl.setDevice", |lua| {
+        lua.state.current.set(device_from(lua.arg(1), "device", 1)?.number() - 1);
+        reply![]
+    }),
+    Function::once("nccl.withDevice", with_device),
+    Function::new("nccl.synchronize", |lua| device(lua.arg(1))?.drain().and(reply![])),
+    Function::new("nccl.synchronizeAll", |_| {
+        Table::get()?.devices().chain([Device::host()]).try_for_each(Device::drain).and(reply![])
+    }),
+    Function::new("nccl.getStream", |lua| {
+        reply![device(lua.arg(1))?.stream()?.map(|stream| Reply::pointer("void *", stream.handle()))]
+    }),
+    Function::new("nccl.setStream", |lua| {
+        let handle = lua.arg(1).given().map(|handle| handle.pointer("the stream")).transpose()?;
+        // SAFETY: a raw handle is the user's promise.
+        unsafe { device(lua.arg(2))?.set_stream(handle) }.and(reply![])
+    }),
+    Function::new("nccl.getMemoryUsage", |lua| {
+        device(lua.arg(1))?.memory_usage().and_then(|(free, total)| reply![free, total])
+    }),
+    Function::once("nccl.stats", |_| {
+        let counts =
+            [("tensors", Tensor::live()), ("bytes", Memory::live_bytes()), ("communicators", Communicator::live())];
+        reply![Reply::Record(counts.map(|(key, count)| (key, count.into())).into())]
+    }),
+    Function::new("nccl.version", |_| match Library::get().map(|library| library.api.version) {
+        Ok(version) => reply![version.0 as usize, version.1 as usize, version.2 as usize],
+        Err(error) => reply![Reply::Nil, format!("{error} [{}]", error.kind().name())],
+    }),
+    Function::once("nccl.errorKind", |lua| {
+        reply![
+            lua.arg(1)
+                .bytes()
+                .and_then(|message| ErrorKind::of(&String::from_utf8_lossy(message)))
+                .map(ErrorKind::name)
+        ]
+    }),
+];
+
+fn configure(lua: &Lua) -> Result<Replies> {
+    let mut wanted = Settings::default();
+    let keys = ["backend", "devices", "library", "timeout", "check"];
+    lua.arg(1).expect(Type::Table, "settings", "a table")?.options(&keys, |key, value| {
+        match key {
+            "backend" => {
+                let backend = value.text(key).ok().and_then(Backend::parse);
+                wanted.backend = Some(backend.ok_or_else(|| value.wrong(key, "cpu or cuda"))?);
+            }
+            "devices" => wanted.devices = Some(value.whole(key, 1, MAX_DEVICES)?),
+            "library" => wanted.library = Some(arguments::path(value, key)?),
+            "timeout" => wanted.timeout = Some(arguments::timeout(value)?),
+            _ => wanted.check = Some(value.boolean(key)?),
+        }
+        Ok(())
+    })?;
+    settings::configure(wanted).and(reply![])
+}
+
+fn with_device(lua: &Lua) -> Result<Replies> {
+    let device = device_from(lua.arg(1), "device", 1)?;
+    let function = lua.arg(2).expect(Type::Function, "f", "a function")?;
+    let before = lua.state.current.replace(device.number() - 1);
+    let outcome = lua.call_user(function);
+    lua.state.current.set(before);
+    outcome?.or_else(|raise| reply![raise])
+}

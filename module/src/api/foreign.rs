@@ -1,0 +1,138 @@
+//! Other people's memory: the one place where an argument becomes a tensor, and pointers in and out.
+
+use std::fmt::Display;
+
+use nccl_core::device::{DType, Device};
+use nccl_core::error::Result;
+use nccl_core::refuse;
+use nccl_core::tensor::{Shape, Tensor, dlpack};
+
+use super::arguments::{self, TensorOptions};
+use super::shapes::this;
+use crate::glue::{Anchor, EXACT, Function, Lua, Replies, Reply, Type, Value};
+use crate::reply;
+
+pub const MODULE: &[Function] = &[
+    Function::new("nccl.copy", |lua| {
+        tensor_argument(lua.arg(1), "the destination")?
+            .copy_from(&tensor_argument(lua.arg(2), "the source")?)
+            .and(reply![lua.arg(1)])
+    }),
+    Function::new("nccl.wrap", wrap),
+    Function::new("nccl.fromDLPack", |lua| {
+        let pointer = lua.arg(1).pointer("the pointer")?;
+        // SAFETY: a raw pointer is the user's promise.
+        reply![unsafe { dlpack::import(pointer as *mut _, lua.state.current.get() + 1) }?]
+    }),
+];
+
+pub const TENSOR: &[Function] = &[
+    Function::new("tensor:toDLPack", |lua| reply![Reply::pointer("void *", dlpack::export(&this(lua)?)? as usize)]),
+    Function::new("tensor:data", |lua| {
+        let buffer = this(lua)?.buffer();
+        buffer.expose().and(reply![Reply::pointer(pointer_type(buffer.dtype), buffer.address)])
+    }),
+];
+
+fn pointer_type(dtype: DType) -> &'static str {
+    match dtype {
+        DType::I8 => "int8_t *",
+        DType::U8 => "uint8_t *",
+        DType::I32 => "int32_t *",
+        DType::U32 => "uint32_t *",
+        DType::I64 => "int64_t *",
+        DType::U64 => "uint64_t *",
+        DType::F16 | DType::BF16 => "uint16_t *",
+        DType::F32 => "float *",
+        DType::F64 => "double *",
+    }
+}
+
+/// Orders work on foreign GPU memory with cutorch's current stream, or else the default one.
+#[inline]
+fn with_foreign_stream(lua: &Lua, tensor: Tensor) -> Result<Tensor> {
+    if let Some(gpu) = tensor.device().gpu().filter(|_| tensor.is_shared()) {
+        let handle = lua.scope(|| {
+            let [stream] = lua.hook("stream", &[], vec![(gpu.ordinal + 1).into()])?;
+            stream.given().map_or(Ok(0), |stream| stream.pointer("cutorch's stream"))
+        })?;
+        // SAFETY: cutorch keeps its streams for the life of the process.
+        unsafe { tensor.buffer().memory().set_foreign_stream(handle) };
+    }
+    Ok(tensor)
+}
+
+/// One of our tensors.
+#[inline]
+pub fn own_tensor(value: Value, what: impl Display + Copy) -> Result<Tensor> {
+    with_foreign_stream(value.lua, value.get(what)?)
+}
+
+/// One of our tensors or one of Torch7's, if it is either.
+#[inline]
+pub fn try_tensor(value: Value, what: impl Display + Copy) -> Result<Option<Tensor>> {
+    let tensor = match value.try_get(what) {
+        Some(own) => own?,
+        None if !matches!(value.kind, Type::Userdata | Type::Cdata | Type::Table) || !value.has_metatable() => {
+            return Ok(None);
+        }
+        None => match value.lua.scope(|| resolve(value, &what))? {
+            Some(foreign) => foreign,
+            None => return Ok(None),
+        },
+    };
+    with_foreign_stream(value.lua, tensor).map(Some)
+}
+
+#[inline]
+pub fn tensor_argument(value: Value, what: impl Display + Copy) -> Result<Tensor> {
+    try_tensor(value, what)?.ok_or_else(|| value.wrong(what, "a tensor"))
+}
+
+fn anchor(number: Value) -> Result<Box<Anchor>> {
+    Ok(Box::new(Anchor(number.integer("an anchor", 1, EXACT)?, number.lua.state.loose.clone())))
+}
+
+/// A tensor over a Torch7 tensor's memory as it is now.
+#[cold]
+fn resolve(value: Value, what: &dyn Display) -> Result<Option<Tensor>> {
+    let lua = value.lua;
+    let in_group = lua.state.group.borrow().is_some();
+    lua.state.group_has_foreign.set(in_group);
+    let [pointer, dtype, device, sizes, owner] = lua.hook("describe", &[value], vec![in_group.into()])?;
+    if sizes.kind == Type::Nil {
+        return dtype.given().map_or(Ok(None), |reason| refuse!("{what} {}", reason.text("the reason")?));
+    }
+    let owner = anchor(owner)?;
+    let address = pointer.given().map_or(Ok(0), |pointer| pointer.pointer(format_args!("the data of {what}")))?;
+    let device = arguments::device_from(device, format_args!("the device of {what}"), 0)?;
+    // SAFETY: Torch7 keeps this memory while its owner lives and is not resized.
+    let tensor = unsafe { Tensor::wrap(address, arguments::shape(sizes)?, arguments::dtype(dtype)?, device, owner) };
+    tensor.map(Some).map_err(|error| error.about(format_args!("the data of {what}")))
+}
+
+/// Resizes an empty Torch7 tensor.
+pub fn resize(value: Value, shape: &Shape, device: Device) -> Result<()> {
+    let arguments = vec![Reply::list(shape.dims().iter().copied()), device.number().into()];
+    value.lua.scope(|| value.lua.hook("resize", &[value], arguments).map(|[]| ()))
+}
+
+fn wrap(lua: &Lua) -> Result<Replies> {
+    let keys = ["shape", "dtype", "device", "owner"];
+    let (address, options) = (lua.arg(1).pointer("the pointer")?, TensorOptions::read(lua.arg(2), &keys)?);
+    let (dtype, device) = options.placement(lua)?;
+    let Some(shape) = options.shape else { refuse!("the option shape is needed, since a pointer has no size") };
+    // A cdata may own its memory, so the pointer is kept too.
+    let mut owners = vec![anchor(lua.hook::<1>("anchor", &[lua.arg(1)], Vec::new())?[0])?];
+    lua.arg(2).options(&keys, |key, value| {
+        if key == "owner" {
+            owners.push(anchor(lua.hook::<1>("anchor", &[value], Vec::new())?[0])?);
+        }
+        Ok(())
+    })?;
+    // SAFETY: a raw pointer is the user's promise.
+    reply![
+        unsafe { Tensor::wrap(address, shape, dtype, device, Box::new(owners)) }
+            .map_err(|error| error.about("the pointer"))?
+    ]
+}
