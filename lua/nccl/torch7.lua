@@ -4,13 +4,6 @@
 -- `set` move a tensor's memory between one call and the next.
 local torch7 = {}
 
----@class nccl.ForeignTensor
----@field pointer? ffi.cdata*|lightuserdata the first element; nil when there is none
----@field dtype string
----@field device integer 0 for host memory
----@field sizes integer[]
----@field owner any what must stay alive for `pointer` to stay valid
-
 --- Torch7's name for each element type that both libraries have. CUDA floats alone are spelt without one.
 local DTYPES = {
   Byte = 'uint8',
@@ -85,8 +78,11 @@ end
 
 --- Describes a Torch7 or cutorch tensor.
 ---@param value any
----@return nccl.ForeignTensor|false|nil description nil for any other value, false for a tensor that cannot be used
----@return string? reason with false: why, in words that follow the argument's name
+---@return nccl.Pointer|false|nil pointer nil for any other value and for no elements; false for a tensor that is refused
+---@return string? dtype or, with false, the reason, in words that follow the argument's name
+---@return integer? device 0 for host memory
+---@return integer[]? sizes
+---@return any owner what must stay alive for the pointer to stay valid
 function torch7.describe(value)
   local ok, class = pcall(classOf, value)
   local element = ok and type(class) == 'string' and class:match('^torch%.(%w+)Tensor$')
@@ -101,7 +97,7 @@ function torch7.describe(value)
   local device = cudaElement and cudaDevice(value) or 0
   local count = value:nElement()
   if count == 0 then
-    return { dtype = dtype, device = device, sizes = { 0 }, owner = value }
+    return nil, dtype, device, { 0 }, value
   end
 
   local sizes = perDimension(value, 'size')
@@ -120,7 +116,7 @@ function torch7.describe(value)
   if storage and last > storage:size() then
     return false, ('ends at element %.0f of a storage of %.0f'):format(last, storage:size())
   end
-  return { pointer = pointer, dtype = dtype, device = device, sizes = sizes, owner = storage or value }
+  return pointer, dtype, device, sizes, storage or value
 end
 
 --- Gives an empty output its sizes. Its memory moves, so describe it again.
@@ -128,7 +124,7 @@ end
 ---@param sizes integer[]
 ---@param device? integer where a CUDA tensor gets its memory; by default where `describe` says that it is
 function torch7.resize(value, sizes, device)
-  local unpack = table.unpack or unpack -- luacheck: ignore 113 143
+  local unpack = rawget(table, 'unpack') or unpack
   -- Torch7 has no tensor of zero dimensions with an element.
   sizes = sizes[1] and sizes or { 1 }
   local cutorch = value.getDevice and realCutorch()
