@@ -1,0 +1,47 @@
+local child = require 'spec.support.child'
+local nccl = require 'nccl'
+local shell = require 'spec.support.shell'
+
+local RANKS = 3
+
+-- In the order of spec/process/ranks/training.lua.
+local SCENARIOS = {
+  { 'read', 'a read waits for an overlapped write' },
+  { 'write', 'a write waits for an overlapped read' },
+  { 'storage', 'two buckets of one storage are waited for, and the rest of it is not held up' },
+  { 'orders', 'gradients may be marked ready in a different order on each rank' },
+  { 'layouts', 'gradients may be laid out differently on each rank, with any wire type' },
+  { 'average', 'buckets average by default' },
+  { 'initial', "rank 1's initial value wins, whoever owns the key" },
+  { 'pushes', 'pushes made in any order are applied on the owner alone, by priority' },
+}
+
+for place, device in pairs { ['numbered devices'] = false, ['host tensors'] = 'cpu' } do
+  describe('With a process per rank and ' .. place, function()
+    local folder, removeFolder, result
+    lazy_setup(function()
+      folder, removeFolder = shell.folder()
+      local script = 'spec/process/ranks/training.lua'
+      local command = { child.interpreter, 'bin/lua-nccl', 'run', '-n', RANKS, script, folder, device or nil }
+      result = shell.run(command, { env = child.environment(), timeout = 120 })
+    end)
+    lazy_teardown(function()
+      removeFolder()
+    end)
+
+    for _, scenario in ipairs(SCENARIOS) do
+      it(scenario[2], function()
+        local transport = not device and nccl.backend() == 'cuda' and 'nccl' or 'host'
+        for rank = 1, RANKS do
+          local passed, used = pcall(shell.read, ('%s/%s.%d'):format(folder, scenario[1], rank))
+          assert(passed, ('rank %d did not get through:\n%s'):format(rank, result.stderr))
+          assert.equal(transport, used)
+        end
+      end)
+    end
+
+    it('every rank ends well', function()
+      assert.equal(0, result.status, result.stderr)
+    end)
+  end)
+end
