@@ -1,0 +1,46 @@
+-- The ranks of a training run, so that the rest is written once for a device list and for a process per rank.
+local nccl = require 'nccl'
+
+local World = {}
+World.__index = World
+
+--- `ranks` devices in this process or, without it, this process's rank of the job that started it.
+--- `here` lists the `rank` and `device` of each rank in this process.
+function World.new(ranks)
+  local self = setmetatable({ here = {}, isList = ranks ~= nil }, World)
+  if ranks then
+    nccl.configure { devices = ranks }
+    self.comm = nccl.createCommunicators(ranks)
+  else
+    self.comm = nccl.init()
+  end
+  for i, device in ipairs(self.comm:devices()) do
+    self.here[i] = { rank = ranks and i or self.comm:rank(), device = device }
+  end
+  self.size, self.isFirst = self.comm:size(), self.here[1].rank == 1
+  return self
+end
+
+--- What a collective takes: `pick(replica)` for each rank in a list, or this process's one.
+function World:tensors(pick)
+  local tensors = {}
+  for i, replica in ipairs(self.here) do
+    tensors[i] = pick(replica)
+  end
+  return self.isList and tensors or tensors[1]
+end
+
+--- The sum over processes of a number.
+function World:sum(number)
+  return self.isList and number or self.comm:allReduce(number)
+end
+
+--- Prints once for the whole job.
+function World:say(format, ...)
+  if self.isFirst then
+    print(format:format(...))
+    io.stdout:flush()
+  end
+end
+
+return World

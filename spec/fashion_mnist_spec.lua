@@ -1,0 +1,92 @@
+local child = require 'spec.support.child'
+local nccl = require 'nccl'
+local route = require 'spec.support.route'
+local shell = require 'spec.support.shell'
+
+local SCRIPT = 'examples/fashion_mnist/train.lua'
+local DATA = os.getenv('SPEC_FASHION_MNIST') or '/usr/share/datasets/fashion-mnist'
+
+--- Why the example cannot run here, if it cannot.
+local function obstacle()
+  if not jit then
+    return 'it needs LuaJIT'
+  elseif shell.run({ 'test', '-d', DATA }).status ~= 0 then
+    return 'the data set is not in ' .. DATA
+  end
+  for _, name in ipairs(route.gpu and { 'libcublas.so.13', 'libcublas.so.12' } or { 'libopenblas.so.0' }) do
+    if pcall(require('ffi').load, name) then
+      return nil
+    end
+  end
+  return route.gpu and 'cuBLAS does not load' or 'OpenBLAS does not load'
+end
+
+local reason = obstacle()
+local it = reason and pending or it
+
+describe('The Fashion-MNIST example #slow' .. (reason and ' (' .. reason .. ')' or ''), function()
+  local folder, removeFolder
+  lazy_setup(function()
+    folder, removeFolder = shell.folder()
+  end)
+  lazy_teardown(function()
+    removeFolder()
+  end)
+
+  local function run(checkpoint, options, processes)
+    local command = processes and { child.interpreter, 'bin/lua-nccl', 'run', '-n', processes } or { child.interpreter }
+    for _, words in ipairs { { SCRIPT, '--data', DATA, '--checkpoint', folder .. '/' .. checkpoint }, options } do
+      for _, word in ipairs(words) do
+        command[#command + 1] = word
+      end
+    end
+    local env = child.environment { OPENBLAS_NUM_THREADS = 1, LUA_NCCL_DEVICES = false }
+    return shell.run(command, { env = env, timeout = 120 })
+  end
+
+  local trained
+  local function alone()
+    trained = trained or shell.succeeded(run('alone', { '--epochs', 2 }))
+    return trained
+  end
+
+  local function matchesOneRank(checkpoint)
+    alone()
+    local expected, actual = nccl.load(folder .. '/alone'), nccl.load(folder .. '/' .. checkpoint)
+    assert.equal(2, actual.epoch[1])
+    for _, name in ipairs { 'weight', 'bias' } do
+      local distance = actual[name]:add(-1, expected[name]):norm() / expected[name]:norm()
+      assert(distance < 1e-5, ('%s is off by %g'):format(name, distance))
+    end
+  end
+
+  it('classifies at least 80% of the test set', function()
+    assert.is_true(tonumber(alone():match('classifies ([%d.]+)%% of 10000')) >= 80)
+  end)
+
+  it('gives the weights of one rank on four devices, resuming by the store what it began by buckets', function()
+    assert.truthy(shell.succeeded(run('list', { '--ranks', 4, '--epochs', 1 })):find(route.transport, 1, true))
+    local resumed = shell.succeeded(run('list', { '--ranks', 4, '--epochs', 2, '--by', 'store' }))
+    assert.matches('after epoch 1\nepoch 2/2', resumed)
+    matchesOneRank('list')
+  end)
+
+  -- Processes that share a GPU take turns on it, at milliseconds for each call.
+  local onCpu = route.gpu and pending or it
+  onCpu('does so in three processes, which share a batch unevenly', function()
+    shell.succeeded(run('job', { '--epochs', 1, '--by', 'store' }, 3))
+    assert.matches('after epoch 1\nepoch 2/2', shell.succeeded(run('job', { '--epochs', 2 }, 3)))
+    matchesOneRank('job')
+  end)
+
+  it('says what is wrong with its data or checkpoint, and leaves the checkpoint alone', function()
+    nccl.save(folder .. '/other', { weight = nccl.zeros(3) })
+    local before = shell.read(folder .. '/other')
+    for text, options in pairs { ["not this model's"] = {}, ['cannot open'] = { '--data', folder } } do
+      local result = run('other', options)
+      assert.equal(1, result.status)
+      assert.matches(text, result.stderr)
+    end
+    assert.equal(before, shell.read(folder .. '/other'))
+  end)
+end)
