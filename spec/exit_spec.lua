@@ -5,11 +5,12 @@ local shell = require 'spec.support.shell'
 local IN_FLIGHT = [[
   local nccl, lists = require 'nccl', require 'spec.support.lists'
   local a, b = lists.ranked(2, 2 ^ 21), lists.ranked(2, 2 ^ 21)
-  print(io.open('/proc/self/stat'):read('*n'), nccl.createCommunicators(2):transport())
+  print(nccl.createCommunicators(2):transport())
   for _ = 1, 4 do
     nccl.allReduce(a, nil, true)
     nccl.allReduce(b, { overlap = true })
   end
+  for path in io.open('/proc/self/maps'):read('*a'):gmatch('/dev/shm/%S+') do print(path) end
 ]]
 
 describe('leaving with work in flight', function()
@@ -26,11 +27,12 @@ describe('leaving with work in flight', function()
       local env = { LUA_NCCL_DEVICES = '8', TMPDIR = folder, XDG_RUNTIME_DIR = folder }
       local result = child.run(IN_FLIGHT .. exit[2], { env = env, cpu = exit.cpu, timeout = 30 })
       assert.equal(exit[3], result.status, result.stderr)
-      local process, transport = result.stdout:match('^(%d+)\t(%S+)')
-      assert.equal(exit.cpu and 'host' or route.transport, transport)
+      assert.equal(exit.cpu and 'host' or route.transport, result.stdout:match('^%S+'))
       assert.not_matches('panic', result.stderr)
       assert.equal('', shell.output { 'ls', '-A', folder })
-      assert.not_matches('%f[%d]' .. process .. '%f[%D]', shell.output { 'ls', '-A', '/dev/shm' })
+      for path in result.stdout:gmatch('/dev/shm/%S+') do
+        assert.is_nil((io.open(path)), path)
+      end
     end)
   end
 end)

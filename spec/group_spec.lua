@@ -192,6 +192,30 @@ describe('nccl.group', function()
       end)
     end
 
+    it('a call past the limit of 65536', function()
+      local noted, empty = 0, { nccl.zeros(0, { device = 0 }) }
+      raises(function()
+        nccl.group(function()
+          for _ = 1, 65537 do
+            nccl.allReduce(empty)
+            noted = noted + 1
+          end
+        end)
+      end, 'invalid argument', '65536')
+      assert.equal(65536, noted)
+    end)
+
+    it('to launch anything if one of its communicators has been closed', function()
+      raises(function()
+        nccl.group(function()
+          nccl.allReduce(a)
+          nccl.allReduce { nccl.zeros(1, { device = 4 }) }
+          nccl.createCommunicators({ 4 }):close()
+        end)
+      end, 'closed', 'nccl.group')
+      nothingWasLaunched()
+    end)
+
     it('arguments that are not a function and a flag', function()
       raises(function()
         nccl.group(a)

@@ -43,17 +43,18 @@ local function annotated(owner)
   return names
 end
 
--- Methods sit in a table that is `__index`, or an upvalue of it.
+-- Methods sit in a table that is `__index`, or that an upvalue of it holds.
 local function methodsOf(object, known)
   local index = debug.getmetatable(object).__index
-  local at = 0
-  local candidate = index
-  while not (type(candidate) == 'table' and rawget(candidate, known)) do
-    at = at + 1
-    assert(at < 10, 'found no table of methods')
-    candidate = select(2, debug.getupvalue(index, at))
+  if type(index) == 'table' then
+    return index
   end
-  return candidate
+  local _, held = debug.getupvalue(index, 2)
+  for _, candidate in pairs(held or {}) do
+    if type(candidate) == 'table' and rawget(candidate, known) == object[known] then
+      return candidate
+    end
+  end
 end
 
 local function keys(members)
@@ -75,12 +76,19 @@ describe('the public names', function()
     work = select(2, nccl.allReduce({ nccl.zeros(1) }, nil, true)),
   }
   for owner, object in pairs(objects) do
-    it(('of a %s are these and no others'):format(owner), function()
+    it(('of a %s all exist'):format(owner), function()
       for name in pairs(set(PUBLIC[owner])) do
         assert.is_function(object[name], name)
       end
-      assert.same(set(PUBLIC[owner]), keys(methodsOf(object, PUBLIC[owner]:match('%S+'))))
     end)
+
+    if owner == 'tensor' and _VERSION == 'Lua 5.1' and not rawget(_G, 'jit') then
+      pending('of a tensor are no others (this Lua hides the upvalues of C functions)')
+    else
+      it(('of a %s are no others'):format(owner), function()
+        assert.same(set(PUBLIC[owner]), keys(methodsOf(object, PUBLIC[owner]:match('%S+'))))
+      end)
+    end
   end
 
   it('of buckets and of a store are these and no others', function()

@@ -58,6 +58,7 @@ places('a new tensor', function(make, device)
   it('of shape {} is a scalar', function()
     local t = nccl.zeros({}, { device = device }):fill(2.5)
     assert.same({ 0, 1, {}, 2.5 }, { t:dim(), t:nElement(), t:size(), t:sum() })
+    assert.same({ {}, 5 }, { make(5):size(), make(5):totable() })
   end)
 
   it('may be empty', function()

@@ -37,9 +37,10 @@ function comm:devices() end
 ---@return nccl.Transport
 function comm:transport() end
 
---- The raw `ncclComm_t`, if NCCL carries its calls.
+--- The raw `ncclComm_t`, if NCCL carries its calls. `position` picks a device of a list; 1 by default.
+---@param position? integer
 ---@return nccl.Pointer?
-function comm:handle() end
+function comm:handle(position) end
 
 --- Its last 16 calls, oldest first.
 ---@return nccl.RecentCall[]

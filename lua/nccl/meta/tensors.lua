@@ -23,8 +23,8 @@ local nccl = {}
 
 -- ### Making
 
---- A tensor with the shape and numbers of a nested table.
----@param values table
+--- A tensor with the shape and numbers of a nested table. A number alone makes a scalar.
+---@param values table|nccl.Number
 ---@param options? nccl.TensorOptions
 ---@return nccl.Tensor
 function nccl.tensor(values, options) end
@@ -110,7 +110,7 @@ function tensor:isContiguous() end
 -- tensor too. `#t` is the first size. `tostring(t)` prints as Torch7 does, and shortens a long tensor. A view shares
 -- its tensor's storage and keeps it alive.
 
---- The contents as nested tables.
+--- The contents as nested tables, or a scalar's number.
 ---@return table
 function tensor:totable() end
 
