@@ -76,19 +76,11 @@ local function cudaDevice(tensor)
   return cutorch and cutorch.getDevice() or 1
 end
 
---- Describes a Torch7 or cutorch tensor.
+--- `describe` for a value that is known to be a tensor.
 ---@param value any
----@return nccl.Pointer|false|nil pointer nil for any other value and for no elements; false for a tensor that is refused
----@return string? dtype or, with false, the reason, in words that follow the argument's name
----@return integer? device 0 for host memory
----@return integer[]? sizes
----@return any owner what must stay alive for the pointer to stay valid
-function torch7.describe(value)
-  local ok, class = pcall(classOf, value)
-  local element = ok and type(class) == 'string' and class:match('^torch%.(%w+)Tensor$')
-  if not element then
-    return nil
-  end
+---@param class string
+---@param element string the part of `class` that names the type
+local function describeTensor(value, class, element)
   local cudaElement = element:match('^Cuda(.*)')
   local dtype = DTYPES[cudaElement == '' and 'Float' or cudaElement or element]
   if not dtype then
@@ -117,6 +109,26 @@ function torch7.describe(value)
     return false, ('ends at element %.0f of a storage of %.0f'):format(last, storage:size())
   end
   return pointer, dtype, device, sizes, storage or value
+end
+
+--- Describes a Torch7 or cutorch tensor.
+---@param value any
+---@return nccl.Pointer|false|nil pointer nil for any other value and for no elements; false for a refused tensor
+---@return string? dtype or, with false, the reason, in words that follow the argument's name
+---@return integer? device 0 for host memory
+---@return integer[]? sizes
+---@return any owner what must stay alive for the pointer to stay valid
+function torch7.describe(value)
+  local ok, class = pcall(classOf, value)
+  local element = ok and type(class) == 'string' and class:match('^torch%.(%w+)Tensor$')
+  if not element then
+    return nil
+  end
+  local answered, pointer, dtype, device, sizes, owner = pcall(describeTensor, value, class, element)
+  if not answered then
+    return false, 'cannot be read: ' .. tostring(pointer)
+  end
+  return pointer, dtype, device, sizes, owner
 end
 
 --- Gives an empty output its sizes. Its memory moves, so describe it again.
