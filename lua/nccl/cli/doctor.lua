@@ -1,0 +1,34 @@
+-- `lua-nccl doctor`: says what is installed, checks it, and says how to mend it.
+local diagnose = require 'nccl.cli.doctor.diagnose'
+local exercise = require 'nccl.cli.doctor.exercise'
+local survey = require 'nccl.cli.doctor.survey'
+local text = require 'nccl.cli.doctor.text'
+
+local doctor = {}
+
+---@param parser any the command's argparse parser
+function doctor.declare(parser)
+  local command = parser:command('doctor')
+  command:summary('Say what is installed, check it, and say how to mend it.')
+  command:description(
+    'Reports the Lua, the driver, the GPUs, NCCL and the settings, then runs every collective on all devices and\n'
+      .. 'checks the results. Exits with 1 after an error or a failed check; warnings leave the status at 0.'
+  )
+  command:flag('--json', 'Print the report as JSON.')
+end
+
+---@param args {json: boolean?}
+---@return integer status
+function doctor.run(args)
+  local report = survey()
+  report.checks = report.devices and exercise(require 'nccl', report.devices) or {}
+  report.problems = diagnose(report)
+  report.ok = true
+  for _, problem in ipairs(report.problems) do
+    report.ok = report.ok and problem.severity ~= 'error'
+  end
+  print(args.json and require('nccl.cli.json').encode(report) or text(report))
+  return report.ok and 0 or 1
+end
+
+return doctor
