@@ -1,0 +1,180 @@
+local collect = require 'spec.foreign.collect'
+local collectives = require 'spec.foreign.collectives'
+local dtypes = require 'spec.support.dtypes'
+local memory = require 'spec.foreign.memory'
+local nccl = require 'nccl'
+local raises = require 'spec.support.raises'
+local route = require 'spec.support.route'
+
+local hasFfi, ffi = pcall(require, 'ffi')
+local withFfi = hasFfi and it or pending
+
+local function floats(values, device)
+  return memory(dtypes.encode('float32', values), device or 0)
+end
+
+local blocks = setmetatable({}, { __mode = 'k' })
+
+--- Wrapped memory in the form that `spec.foreign.collectives` takes.
+local wrapped = {
+  tensor = function(dtype, bytes, device)
+    local block = memory(bytes, device)
+    local shape = #bytes / dtypes.info[dtype].size
+    local tensor = nccl.wrap(block.pointer, { shape = shape, dtype = dtype, device = device, owner = block })
+    blocks[tensor] = block
+    return tensor
+  end,
+  bytes = function(tensor)
+    return blocks[tensor]:bytes()
+  end,
+}
+
+describe('nccl.wrap', function()
+  for _, dtype in ipairs(dtypes.all) do
+    it('takes ' .. dtype .. ' memory through every collective', function()
+      collectives.overList(wrapped, dtype, { 0, 0 }, 'host')
+      collectives.overList(wrapped, dtype, route.devices(2), route.transport)
+    end)
+  end
+
+  it('makes a tensor over the same bytes', function()
+    local block = floats { 1, 2, 3, 4, 5, 6 }
+    local tensor = nccl.wrap(block.pointer, { shape = { 2, 3 }, device = 'cpu' })
+    assert.same({ 'float32', 0, { 2, 3 } }, { tensor:dtype(), tensor:getDevice(), tensor:size() })
+    tensor[2]:mul(10)
+    assert.same({ 1, 2, 3, 40, 50, 60 }, dtypes.decode('float32', block:bytes()))
+  end)
+
+  it('is on the current device by default', function()
+    local block = floats({ 1, 2 }, 2)
+    nccl.withDevice(2, function()
+      local tensor = nccl.wrap(block.pointer, { shape = 2, owner = block })
+      assert.same({ 2, { 1, 2 } }, { tensor:getDevice(), tensor:totable() })
+    end)
+  end)
+
+  it('neither counts nor frees the memory', function()
+    local block = floats { 1, 2 }
+    collect()
+    local before = nccl.stats().bytes
+    local tensor = nccl.wrap(block.pointer, { shape = 2, device = 'cpu' })
+    assert.equal(before, nccl.stats().bytes)
+    tensor:free()
+    collect()
+    assert.same({ 1, 2 }, dtypes.decode('float32', block:bytes()))
+  end)
+
+  it('keeps the owner alive for as long as any view, and no longer', function()
+    local weak, held = setmetatable({}, { __mode = 'v' }), {}
+    local function make()
+      local block = floats { 1, 2, 3 }
+      weak.owner, held.view = block, nccl.wrap(block.pointer, { shape = 3, device = 0, owner = block }):narrow(1, 2, 2)
+    end
+    make()
+    collect()
+    assert.is_true(weak.owner ~= nil)
+    assert.same({ 2, 3 }, held.view:totable())
+    held.view:free()
+    collect()
+    assert.is_nil(weak.owner)
+  end)
+
+  it('leaves host memory complete on return from an async call', function()
+    local count = 2 ^ 18
+    local function filled(value)
+      return dtypes.encode('int32', { value }):rep(count)
+    end
+    for _, options in ipairs { { async = true }, { overlap = true } } do
+      local list = { wrapped.tensor('int32', filled(1), 0), wrapped.tensor('int32', filled(2), 0) }
+      nccl.allReduce(list, options)
+      assert.is_true(wrapped.bytes(list[2]) == filled(3))
+    end
+  end)
+
+  it('cannot grow, by resize or as an empty output', function()
+    local block = floats { 1, 2 }
+    local tensor = nccl.wrap(block.pointer, { shape = 2, device = 'cpu' })
+    raises(function()
+      tensor:resize(3)
+    end, 'invalid argument', 'resize')
+    local empty = nccl.wrap(block.pointer, { shape = 0, device = 'cpu' })
+    raises(function()
+      nccl.allReduce({ nccl.zeros(3, { device = 'cpu' }) }, { empty })
+    end, 'invalid argument', 'outputs[1]')
+    assert.same({ 1, 2 }, tensor:totable())
+  end)
+
+  it('is seen to overlap the tensor whose address it has', function()
+    local ours = nccl.tensor({ 1, 2, 3 }, { device = 'cpu' })
+    local alias = nccl.wrap(ours:narrow(1, 2, 2):data(), { shape = 2, device = 'cpu' })
+    raises(function()
+      nccl.allReduce({ ours:narrow(1, 1, 2) }, { alias })
+    end, 'invalid argument', 'overlap')
+  end)
+
+  it('refuses what is no pointer', function()
+    for _, value in ipairs { 4096, '0x1000', {}, io.stdout, nccl.zeros(1) } do
+      raises(function()
+        nccl.wrap(value, { shape = 1, device = 'cpu' })
+      end, 'invalid argument', 'nccl.wrap', 'pointer')
+    end
+  end)
+
+  it('refuses bad options', function()
+    local block = floats { 1, 2 }
+    for text, options in pairs {
+      shape = { device = 0 },
+      ['1.5'] = { shape = 1.5, device = 0 },
+      int16 = { shape = 1, dtype = 'int16', device = 0 },
+      ['65'] = { shape = 1, device = 65 },
+      strides = { shape = 1, device = 0, strides = { 1 } },
+      ['nccl.wrap'] = { shape = { 2 ^ 40, 2 ^ 40 }, device = 0 },
+    } do
+      raises(function()
+        nccl.wrap(block.pointer, options)
+      end, 'invalid argument', text)
+    end
+  end)
+
+  it('refuses an address that is not aligned for the type', function()
+    local bytes = nccl.zeros(16, { dtype = 'uint8', device = 'cpu' })
+    raises(function()
+      nccl.wrap(bytes:narrow(1, 2, 8):data(), { shape = 2, device = 'cpu' })
+    end, 'invalid argument', 'multiple of 4')
+  end)
+
+  withFfi('takes an FFI array at its own address', function()
+    local array = ffi.new('double[3]', 1, 2, 3)
+    local tensor = nccl.wrap(array, { shape = 3, dtype = 'float64', device = 'cpu', owner = array }):mul(2)
+    assert.is_true(tensor:data() == array + 0)
+    assert.equal(6, array[2])
+  end)
+
+  withFfi('refuses a null pointer unless there are no elements, and cdata that is no pointer', function()
+    local null = ffi.cast('float *', 0)
+    assert.equal(0, nccl.wrap(null, { shape = 0, device = 'cpu' }):nElement())
+    for _, value in ipairs { null, ffi.new('int64_t', 4096), ffi.new('double', 1) } do
+      raises(function()
+        nccl.wrap(value, { shape = 1, device = 'cpu' })
+      end, 'invalid argument', 'pointer')
+    end
+  end)
+end)
+
+describe('nccl.setStream', function()
+  local onCpu = route.gpu and pending or it
+
+  it('refuses what is no pointer, and a device that does not exist', function()
+    raises(function()
+      nccl.setStream(0)
+    end, 'invalid argument', 'nccl.setStream')
+    raises(function()
+      nccl.setStream(nil, 65)
+    end, 'invalid argument', '65')
+  end)
+
+  onCpu('passes on the nil that getStream gives on the cpu backend', function()
+    nccl.setStream(nccl.getStream(2), 2)
+    assert.is_nil(nccl.getStream(2))
+  end)
+end)
