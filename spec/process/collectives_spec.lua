@@ -1,0 +1,42 @@
+-- The checks under checks/, at 2 and 3 processes.
+local Stage = require 'spec.process.support.stage'
+local checks = require 'spec.process.support.checks'
+local launchers = require 'spec.process.support.launchers'
+
+local function describeJob(title, launcher, ranks)
+  describe(('%d processes under %s'):format(ranks, title), function()
+    local stage, job
+
+    lazy_setup(function()
+      stage = Stage.new()
+      job = stage:start(launcher(ranks, { 'spec/process/ranks/checks.lua', ranks }), { SPEC_FOLDER = stage.folder })
+    end)
+
+    lazy_teardown(function()
+      stage:close()
+    end)
+
+    for _, check in ipairs(checks) do
+      it(check.name, function()
+        for rank = 1, ranks do
+          local line = ('rank %d passed: %s\n'):format(rank, check.name)
+          assert.equal(line, job:awaitOutput((line:gsub('%p', '%%%0'))))
+        end
+      end)
+    end
+
+    it('ends cleanly and leaves nothing behind', function()
+      job:finish()
+      assert.equal('', stage:leftovers())
+    end)
+  end)
+end
+
+for ranks = 2, 3 do
+  describeJob('lua-nccl run', launchers.own, ranks)
+  if launchers.torchrunPath then
+    describeJob('#torchrun', launchers.torchrun, ranks)
+  else
+    pending(('%d processes under #torchrun, which is not installed'):format(ranks))
+  end
+end

@@ -1,0 +1,196 @@
+-- `lua-nccl run`.
+local Stage = require 'spec.process.support.stage'
+local child = require 'spec.support.child'
+local contains = require 'spec.process.support.contains'
+local launchers = require 'spec.process.support.launchers'
+local route = require 'spec.support.route'
+local shell = require 'spec.support.shell'
+
+local CPU = { LUA_NCCL_BACKEND = 'cpu' }
+
+-- Each rank says its process id and idles.
+local IDLE = [[
+  io.write(('pid%s=%s.\n'):format(os.getenv('RANK'), io.open('/proc/self/stat'):read('*a'):match('%d+')))
+  local _, message = pcall(function() while true do core.sleep(0.01) end end)
+  io.write(message .. '\n')
+]]
+
+local function sortedLines(text)
+  local lines = {}
+  for line in text:gmatch('[^\n]+') do
+    lines[#lines + 1] = line
+  end
+  table.sort(lines)
+  return lines
+end
+
+describe('lua-nccl run', function()
+  local stage
+
+  local function launch(ranks, source, options, arguments)
+    return stage:start(
+      launchers.own(ranks, launchers.join(options or {}, { stage:script(source) }, arguments or {})),
+      CPU
+    )
+  end
+
+  local function launchIdle()
+    local job = launch(2, IDLE)
+    return job, { job:awaitOutput('pid0=(%d+)%.'), job:awaitOutput('pid1=(%d+)%.') }
+  end
+
+  local function awaitAll(pids, states)
+    for _, pid in ipairs(pids) do
+      Stage.awaitState(pid, states)
+    end
+  end
+
+  before_each(function()
+    stage = Stage.new()
+  end)
+
+  after_each(function()
+    stage:close()
+  end)
+
+  it("sets torchrun's variables and uses its own interpreter", function()
+    local job = launch(
+      2,
+      [[
+      local words = { jit and 'jit' or _VERSION }
+      local names = 'RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR TORCHELASTIC_USE_AGENT_STORE'
+      for name in names:gmatch('%S+') do
+        words[#words + 1] = os.getenv(name)
+      end
+      io.write(table.concat(words, ' ') .. '\n')
+    ]]
+    )
+    local lua = rawget(_G, 'jit') and 'jit' or _VERSION
+    assert.same({ lua .. ' 0 0 2 2 127.0.0.1 False', lua .. ' 1 1 2 2 127.0.0.1 False' }, sortedLines(job:finish()))
+  end)
+
+  it('passes everything after the script as it is', function()
+    local arguments = { '-n', '5', '--help', '', '--', "it's $HOME; `id`" }
+    assert.equal(table.concat(arguments, '|'), launch(1, "print(table.concat(arg, '|'))", {}, arguments):finish())
+  end)
+
+  it("passes on the interpreter's options, where LuaRocks puts the module paths", function()
+    local words =
+      { child.interpreter, '-e', 'marker = 41', 'bin/lua-nccl', 'run', '-n1', stage:script('print(marker)') }
+    assert.equal('41', stage:start(words, CPU):finish())
+  end)
+
+  it('gives standard input to the first rank alone', function()
+    local script = stage:script [[io.write(('%s:%s\n'):format(os.getenv('RANK'), io.read('*a')))]]
+    local words = launchers.join({ 'sh', '-c', 'printf hello | "$@"', 'sh' }, launchers.own(2, { script }))
+    assert.same({ '0:hello', '1:' }, sortedLines(stage:start(words, CPU):finish()))
+  end)
+
+  it('prefixes whole lines with their rank', function()
+    local job = launch(
+      2,
+      [[
+      io.write('one') core.sleep(0.02) io.write(' line\n')
+      io.stderr:write('no newline')
+    ]],
+      { '--prefix' }
+    )
+    assert.same({ '[1] no newline', '[1] one line', '[2] no newline', '[2] one line' }, sortedLines(job:finish()))
+  end)
+
+  it('refuses a bad count and a missing script', function()
+    for _, count in ipairs { '0', '1.5', 'two', '100000' } do
+      contains(launch(count, ''):finish(1), '-n must be a whole number', count)
+    end
+    contains(stage:start(launchers.own(2, { 'no-such.lua' }), CPU):finish(1), 'cannot open no-such.lua')
+  end)
+
+  it('says which rank failed first, lets the others report it, and exits with its status', function()
+    local job = launch(
+      3,
+      [[
+      local comm = nccl.init()
+      comm:barrier()
+      if comm:rank() == 2 then os.exit(7) end
+      comm:barrier()
+    ]],
+      { '--prefix' }
+    )
+    local output = job:finish(7)
+    contains(output, 'rank 2 failed first: it exited with status 7')
+    assert.matches('%[1%] [^\n]*%[peer lost%]', output)
+    assert.matches('%[3%] [^\n]*%[peer lost%]', output)
+  end)
+
+  it('blames the rank that raised, not those that lost it, even if it is slow to exit', function()
+    local job = launch(
+      3,
+      [[
+      local comm = nccl.init()
+      comm:barrier()
+      if comm:rank() == 3 then
+        comm:close()
+        core.sleep(0.3)
+        error('bad batch')
+      end
+      comm:barrier()
+    ]]
+    )
+    contains(job:finish(1), 'bad batch', 'rank 3 failed first')
+  end)
+
+  it('ends a stopped rank and one that waits in init, with their children and records', function()
+    local job = launch(3, [[
+      local rank = os.getenv('RANK')
+      if rank == '0' then nccl.init() end
+      if rank == '1' then os.execute('sleep 600 & echo "child=$!."; kill -s STOP $PPID') end
+    ]] .. IDLE)
+    local sleeper = job:awaitOutput('child=(%d+)%.')
+    stage:awaitRecord()
+    shell.output { 'sh', '-c', 'kill -s KILL "$0"', job:awaitOutput('pid2=(%d+)%.') }
+    contains(job:finish(137), 'rank 3 failed first: it was killed by signal 9', 'ending ranks 1, 2')
+    Stage.awaitState(sleeper, 'Z')
+    assert.equal('', stage:leftovers())
+  end)
+
+  it('forwards Ctrl-C', function()
+    local job = launchIdle()
+    job:signal('INT')
+    assert.equal(2, select(2, job:finish(130):gsub('interrupted', '')))
+  end)
+
+  it('kills ranks that ignore Ctrl-C when it comes again', function()
+    local job = launch(1, IDLE .. 'while true do core.sleep(1) end')
+    job:awaitOutput('pid0')
+    job:signal('INT')
+    job:awaitOutput('interrupted')
+    job:signal('INT')
+    assert.is_nil(job:finish(130):find('killing'))
+  end)
+
+  it('stops and continues its ranks with Ctrl-Z', function()
+    local job, pids = launchIdle()
+    job:signal('TSTP')
+    awaitAll(launchers.join(pids, { job.pid }), 'T')
+    job:signal('CONT')
+    awaitAll(pids, 'RS')
+    job:signal('TERM')
+    job:finish(143)
+  end)
+
+  it('leaves no rank behind when it is killed, not even a stopped one', function()
+    local job, pids = launchIdle()
+    assert.equal('', shell.output { 'find', '/proc/' .. job.pid .. '/fd', '-lname', 'socket:*' })
+    shell.output { 'sh', '-c', 'kill -s STOP "$0"', pids[1] }
+    job:signal('KILL')
+    awaitAll(pids, 'Z')
+  end)
+
+  it('says so when ranks share GPUs', function()
+    local gpus = require('nccl.core').gpuCount()
+    local job = stage:start(launchers.own(gpus + 1, { stage:script [[print(os.getenv('NCCL_HOSTID'))]] }))
+    local output = job:finish()
+    assert.equal(route.gpu, output:find('more ranks than GPUs') ~= nil)
+    assert.equal(route.gpu, output:find('lua%-nccl%-%x+%-1') ~= nil)
+  end)
+end)

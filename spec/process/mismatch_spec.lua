@@ -1,0 +1,140 @@
+-- Ranks that disagree.
+local Stage = require 'spec.process.support.stage'
+local contains = require 'spec.process.support.contains'
+local launchers = require 'spec.process.support.launchers'
+local route = require 'spec.support.route'
+local shell = require 'spec.support.shell'
+
+-- What the ranks disagree on, the call of each, and what each rank's error must show.
+local DISAGREEMENTS = {
+  { 'collective', 'allReduce(t)', 'bcast(t)', 'allReduce', 'bcast' },
+  { 'count', 'allReduce(nccl.zeros(409600))', 'allReduce(nccl.zeros(409598))', '409600', '409598' },
+  { 'count, one being empty', 'allReduce(nccl.zeros(0))', 'allReduce(t)', 'rank 1', 'rank 2' },
+  { 'type', 'allReduce(t)', "allReduce(t:to { dtype = 'float16' })", 'float32', 'float16' },
+  { 'op', "allReduce(t, { op = 'min' })", "allReduce(t, { op = 'max' })", 'min', 'max' },
+  { 'root', 'bcast(t, false, 1)', 'bcast(t, false, 2)', 'root 1', 'root 2' },
+  { 'barrier', 'barrier()', 'allReduce(t)', 'barrier', 'allReduce' },
+  { 'count of a send', 'send(nccl.zeros(77), 2)', 'recv(nccl.zeros(78), 1)', '77', '78' },
+}
+
+-- Line 2 is the first rank's call and line 3 the second's.
+local CALLS = [[return {
+  function(comm, t) comm:%s end,
+  function(comm, t) comm:%s end,
+}]]
+
+local JOIN = [[print(select(2, pcall(function() nccl.init { timeout = tonumber(os.getenv('SPEC_TIMEOUT')) } end)))]]
+
+describe('ranks that disagree on a call #mismatch', function()
+  local stage, ranks
+
+  lazy_setup(function()
+    stage = Stage.new()
+    for i, case in ipairs(DISAGREEMENTS) do
+      stage:script(CALLS:format(case[2], case[3]), ('case%d.lua'):format(i))
+    end
+    ranks = stage:ranks(
+      [[
+      local world = nccl.init()
+      for i = 1, tonumber(os.getenv('SPEC_CASES')) do
+        local comm = nccl.init { name = 'case ' .. i, check = nccl.backend() == 'cuda', timeout = 20 }
+        local call = dofile((arg[0]:gsub('rank.lua$', 'case' .. i .. '.lua')))[comm:rank()]
+        local _, message = pcall(call, comm, nccl.zeros(6))
+        local _, later = pcall(comm.barrier, comm)
+        print(('<%d>%s\nlater: %s</%d>'):format(i, tostring(message), tostring(later), i))
+        world:barrier()
+      end
+    ]],
+      2,
+      { SPEC_CASES = #DISAGREEMENTS }
+    )
+  end)
+
+  lazy_teardown(function()
+    stage:close()
+  end)
+
+  for i, case in ipairs(DISAGREEMENTS) do
+    it('are both told of the ' .. case[1], function()
+      for _, rank in ipairs(ranks) do
+        local report = rank:awaitOutput(('<%d>(.*)</%d>'):format(i, i))
+        contains(report:match('^(.*)\nlater'), '[mismatch]', case[4], case[5], i .. '.lua:2', i .. '.lua:3')
+        contains(report:match('\nlater: (.*)'), '[closed]')
+      end
+    end)
+  end
+
+  it('go on in another world and exit', function()
+    ranks[1]:finish()
+    ranks[2]:finish()
+    assert.equal('', stage:leftovers())
+  end)
+end)
+
+describe('a job', function()
+  local stage
+
+  before_each(function()
+    stage = Stage.new()
+  end)
+
+  after_each(function()
+    stage:close()
+  end)
+
+  it('shows both calls without check too, on GPUs when they time out #mismatch', function()
+    local ranks = stage:ranks(
+      [[
+      local world = nccl.init()
+      world:barrier()
+      local comm, t = nccl.init { name = 'unchecked', timeout = 4 }, nccl.zeros(6)
+      comm:allReduce(comm:bcast(t))
+      print(select(2, pcall(function()
+        if comm:rank() == 1 then comm:bcast(t, false, 2) end
+        if comm:rank() == 2 then comm:bcast(t, false, 1) end
+      end)))
+      world:barrier()
+    ]],
+      2
+    )
+    for _, rank in ipairs(ranks) do
+      contains(rank:finish(), '[mismatch]', 'root 1', 'root 2', 'rank.lua:6', 'rank.lua:7')
+    end
+  end)
+
+  it('fails at init when ranks disagree on the world size', function()
+    local script = stage:script(JOIN)
+    for _, rank in ipairs { stage:rank(script, 1, 2), stage:rank(script, 2, 3) } do
+      contains(rank:finish(), '[mismatch]', 'nccl.init', '2', '3')
+    end
+    assert.equal('', stage:leftovers())
+  end)
+
+  it('fails at init when two claim one rank', function()
+    local script = stage:script(JOIN)
+    stage:rank(script, 2, 3)
+    stage:awaitRecord()
+    contains(stage:rank(script, 2, 3):finish(), '[mismatch]', 'rank 2')
+  end)
+
+  it('fails at init when ranks disagree on the backend', function()
+    if not route.gpu then
+      return pending('needs a GPU')
+    end
+    local script = stage:script(JOIN)
+    for _, rank in ipairs { stage:rank(script, 1, 2), stage:rank(script, 2, 2, { LUA_NCCL_BACKEND = 'cpu' }) } do
+      contains(rank:finish(), '[mismatch]', 'cuda', 'cpu')
+    end
+  end)
+
+  it('fails at init when CPU ranks cannot share memory, as on two machines', function()
+    local apart = { 'unshare', '--map-root-user', '--uts', '--pid', '--kill-child', '--mount-proc' }
+    if shell.run(launchers.join(apart, { 'true' })).status ~= 0 then
+      return pending('needs namespaces')
+    end
+    local script, env = stage:script(JOIN), { LUA_NCCL_BACKEND = 'cpu', LUA_NCCL_RENDEZVOUS = stage.temp }
+    for _, rank in ipairs { stage:rank(script, 1, 2, env), stage:rank(script, 2, 2, env, apart) } do
+      contains(rank:finish(), 'nccl.init', 'machine')
+    end
+  end)
+end)
