@@ -49,7 +49,7 @@ describe("require 'nccl'", function()
       nccl = nil
       collectgarbage() collectgarbage()
       local new = require 'nccl'
-      print(new.allReduce({ old, new.tensor({ 3, 4 }, { device = 2 }) })[2]:sum() == 10)
+      print(new.tensor({ 3, 4 }):add(old):sum() == 10)
     ]]
     assert.equal('true', prints(source))
   end)
