@@ -12,17 +12,11 @@ end
 ---@type nccl
 local nccl = core.install(require 'nccl.bridge', require('nccl.errors').sourcePrefix)
 
--- These use the public API, and most programs need none of them.
-for name, module in pairs { flatten = 'nccl.flatten', Buckets = 'nccl.buckets', KVStore = 'nccl.kvstore' } do
-  nccl[name] = function(...)
-    -- Not a tail call, which would take the caller's position out of errors.
-    local first, second = require(module)(...)
-    if second == nil then
-      return first
-    end
-    return first, second
-  end
-end
+-- These are written on the public API, so they require this module in turn.
+package.loaded.nccl = nccl
+nccl.flatten = require 'nccl.flatten'
+nccl.Buckets = require 'nccl.buckets'
+nccl.KVStore = require 'nccl.kvstore'
 
 -- Torch7 programs read the global. `rawset` gets past `strict` modules.
 if rawget(_G, 'nccl') == nil then

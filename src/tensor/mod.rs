@@ -106,7 +106,7 @@ impl Tensor {
         owner: Box<dyn Send>,
     ) -> Result<Self> {
         if !address.is_multiple_of(dtype.size()) {
-            refuse!("is {address:#x}, but {dtype} elements start at a multiple of {}", dtype.size());
+            refuse!("is {address:#x}, but {dtype} elements must be aligned to {} bytes", dtype.size());
         }
         // SAFETY: the caller's promise.
         let memory = unsafe { Memory::foreign(device, address, shape.count() * dtype.size(), owner) }?;

@@ -147,7 +147,7 @@ fn on_list(lua: &Lua, arguments: Arguments, comm: Option<Rc<Communicator>>) -> R
     let tensors = list(full, name)?;
     let devices = check_inputs(&tensors, name)?;
     let options = arguments.options(devices.len())?;
-    let root = options.root.unwrap_or(0);
+    let (root, mode) = (options.root.unwrap_or(0), options.mode()?);
 
     let single =
         outputs.filter(|_| kind != Kind::Scatter).map(|value| try_tensor(value, "output")).transpose()?.flatten();
@@ -179,15 +179,15 @@ fn on_list(lua: &Lua, arguments: Arguments, comm: Option<Rc<Communicator>>) -> R
         _ if kind.ends_at_root() => output_at(root).unwrap_or_else(|| inputs.element(root as i64 + 1)).into(),
         _ => outputs.unwrap_or(inputs).into(),
     };
-    groups::submit(lua, &comm, checked, options.mode()?, written)
+    groups::submit(lua, &comm, checked, mode, written)
 }
 
 fn on_rank(lua: &Lua, arguments: Arguments, comm: &Rc<Communicator>) -> Result<Replies> {
     let Arguments { kind, inputs, outputs, .. } = arguments;
     let options = arguments.options(comm.ranks.size)?;
-    let (op, root) = (options.op.unwrap_or_default(), options.root.unwrap_or(0));
+    let (op, root, mode) = (options.op.unwrap_or_default(), options.root.unwrap_or(0), options.mode()?);
     if kind == Kind::AllReduce && inputs.number().is_some() {
-        return reduce_number(lua, comm, &arguments, op, options.mode()?);
+        return reduce_number(lua, comm, &arguments, op, mode);
     }
     let is_root = comm.ranks.first == root;
     let input = [(is_root || kind != Kind::Scatter).then(|| tensor_argument(inputs, "input")).transpose()?];
@@ -201,7 +201,7 @@ fn on_rank(lua: &Lua, arguments: Arguments, comm: &Rc<Communicator>) -> Result<R
         None if kind.ends_at_root() && !is_root => Reply::Nil,
         None => outputs.unwrap_or(inputs).into(),
     };
-    groups::submit(lua, comm, checked, options.mode()?, written)
+    groups::submit(lua, comm, checked, mode, written)
 }
 
 /// Checks the call. Empty Torch7 outputs are resized by Torch7, once a tensor of ours has passed in their place.

@@ -25,7 +25,13 @@ const SLOTS: c_int = 4;
 pub unsafe fn open(raw: *mut lua_State) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
+        // One module for each Lua state, so that tensors survive being unloaded and required again.
+        if ffi::lua_getfield(raw, ffi::LUA_REGISTRYINDEX, c"nccl.core".as_ptr()) == ffi::LUA_TTABLE {
+            return 1;
+        }
         Reply::Record(vec![("lua", LUA_NAME.into())]).push(raw);
+        ffi::lua_pushvalue(raw, -1);
+        ffi::lua_setfield(raw, ffi::LUA_REGISTRYINDEX, c"nccl.core".as_ptr());
         ffi::lua_pushvalue(raw, -1);
         ffi::lua_pushcclosure(raw, install, 1);
         ffi::lua_setfield(raw, -2, c"install".as_ptr());
@@ -105,7 +111,7 @@ impl Builder {
 }
 
 /// `core.install(bridge, sourcePrefix)` gives the public module, and adds the private functions to `core`.
-/// A second call, after `nccl` was unloaded and `nccl.core` was not, gives the same module.
+/// A second call gives the same module.
 unsafe extern "C-unwind" fn install(raw: *mut lua_State) -> c_int {
     let (build, core) = (Builder(raw), ffi::lua_upvalueindex(1));
     // SAFETY: Lua calls this with a valid state, and the stack is as the constants above say.
