@@ -1,0 +1,57 @@
+-- Where each collective takes its data from and puts it, in terms that a measurement needs.
+local collectives = {}
+
+---@class nccl.perf.Collective
+---@field name string
+---@field reduces? boolean the output combines every rank's input
+---@field splits? boolean an input has one part for each rank
+---@field joins? boolean an output has one part from each rank
+---@field fromRoot? boolean only the root has an input
+---@field toRoot? boolean only the root has an output
+---@field only? 'inPlace'|'outOfPlace' its form, if it has just one
+
+---@type nccl.perf.Collective[]
+collectives.all = {
+  { name = 'allReduce', reduces = true },
+  { name = 'reduce', reduces = true, toRoot = true },
+  { name = 'bcast', fromRoot = true, only = 'inPlace' },
+  { name = 'allGather', joins = true },
+  { name = 'reduceScatter', reduces = true, splits = true },
+  { name = 'gather', joins = true, toRoot = true },
+  { name = 'scatter', splits = true, fromRoot = true },
+  { name = 'allToAll', splits = true, joins = true, only = 'outOfPlace' },
+}
+
+--- The collective called `name`, spelt as here or as in nccl-tests (`all_reduce`, `broadcast_perf`).
+---@param name string
+---@return nccl.perf.Collective?
+function collectives.find(name)
+  local plain = name:lower():gsub('[_-]', ''):gsub('perf$', ''):gsub('^broadcast$', 'bcast')
+  for _, collective in ipairs(collectives.all) do
+    if collective.name:lower() == plain then
+      return collective
+    end
+  end
+end
+
+--- How many parts the larger of a rank's two tensors has.
+---@param collective nccl.perf.Collective
+---@param ranks integer
+---@return integer
+function collectives.parts(collective, ranks)
+  return (collective.splits or collective.joins) and ranks or 1
+end
+
+--- Where part `part` of the output of `rank` comes from.
+---@param collective nccl.perf.Collective
+---@param rank integer
+---@param part integer
+---@param root integer
+---@return integer? source the rank that sent it, or nil for the reduction over all ranks
+---@return integer sourcePart which part of the input it was
+function collectives.origin(collective, rank, part, root)
+  local source = collective.joins and part or collective.fromRoot and root or nil
+  return source, collective.splits and rank or 1
+end
+
+return collectives

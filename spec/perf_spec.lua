@@ -1,0 +1,228 @@
+local Case = require 'nccl.cli.perf.case'
+local child = require 'spec.support.child'
+local collectives = require 'nccl.cli.perf.collectives'
+local dkjson = require 'dkjson'
+local nccl = require 'nccl'
+local pattern = require 'nccl.cli.perf.pattern'
+local plot = require 'nccl.cli.perf.plot'
+local route = require 'spec.support.route'
+local shell = require 'spec.support.shell'
+local sizes = require 'nccl.cli.perf.sizes'
+
+local function words(text)
+  local list = {}
+  for word in text:gmatch('%S+') do
+    list[#list + 1] = word
+  end
+  return list
+end
+
+--- Runs `lua-nccl` with the words of `line` and then `extra`: on the CPU, or with `onRoute` on this run's route.
+local function command(line, extra, onRoute)
+  local list = words('interpreter bin/lua-nccl ' .. line)
+  list[1] = child.interpreter
+  for _, word in ipairs(extra or {}) do
+    list[#list + 1] = word
+  end
+  return shell.run(list, { env = child.environment({}, not onRoute) })
+end
+
+--- The cells of each row that a successful run printed.
+local function rowsOf(result)
+  local rows = {}
+  for line in shell.succeeded(result):gmatch('[^\n]+') do
+    rows[#rows + 1] = line:find('^ +%d') and words(line) or nil
+  end
+  return rows
+end
+
+local function column(rows, index)
+  local cells = {}
+  for i, row in ipairs(rows) do
+    cells[i] = row[index]
+  end
+  return table.concat(cells, ' ')
+end
+
+describe('lua-nccl perf', function()
+  local folder, remove
+  before_each(function()
+    folder, remove = shell.folder()
+  end)
+  after_each(function()
+    remove()
+  end)
+
+  it('prints the columns of nccl-tests and names the transport', function()
+    local result = command('perf all_reduce -b 1K -e 1M -f 32 -g 2 -n 2 -w 1', {}, true)
+    local rows = rowsOf(result)
+    assert.matches('2 ranks, one process, backend %a+, transport ' .. route.transport:gsub('%-', '%%-'), result.stdout)
+    assert.matches('size +count +type +redop +root' .. (' +time +algbw +busbw +#wrong'):rep(2), result.stdout)
+    assert.equal('1024 32768 1048576', column(rows, 1))
+    assert.same({ '1024', '256', 'float32', 'sum', '-1' }, words(table.concat(rows[1], ' ', 1, 5)))
+    assert.equal('0 0 0 0 0 0', column(rows, 9) .. ' ' .. column(rows, 13))
+    assert.equal(route.gpu, result.stdout:find('GPUs here') ~= nil)
+  end)
+
+  for _, collective in ipairs(collectives.all) do
+    local flags = ' -b 3000 -e 3000 -n 1 -w 0 -d all'
+      .. (collective.reduces and ' -o all' or '')
+      .. ((collective.fromRoot or collective.toRoot) and ' -r 2' or '')
+
+    local function expectCorrect(result)
+      local rows = rowsOf(result)
+      assert.equal(collective.reduces and 50 or 10, #rows)
+      for _, row in ipairs(rows) do
+        assert.equal(collective.only == 'inPlace' and 'N/A' or '0', row[9])
+        assert.equal(collective.only == 'outOfPlace' and 'N/A' or '0', row[13])
+      end
+    end
+
+    it('checks ' .. collective.name .. ' on every type and op in one process', function()
+      expectCorrect(command('perf ' .. collective.name .. flags .. ' -g 3 -z 0'))
+    end)
+
+    it('checks ' .. collective.name .. ' with a process per rank, of which one prints', function()
+      local result = command('run -n 3 bin/lua-nccl perf ' .. collective.name .. flags)
+      expectCorrect(result)
+      assert.matches('3 ranks, a process each', result.stdout)
+    end)
+  end
+
+  it('rounds sizes to whole elements for each rank, and measures none twice', function()
+    local rows = rowsOf(command('perf allGather -b 1 -e 64 -g 3 -n 1 -c 0'))
+    assert.equal('12 24 60', column(rows, 1))
+    assert.equal('1 2 5', column(rows, 2))
+    assert.equal('N/A N/A N/A', column(rows, 9))
+  end)
+
+  it('writes JSON whose bandwidths follow from its times, and a plot', function()
+    local json, svg = folder .. "/it's.json", folder .. '/a b.svg'
+    shell.succeeded(command('perf allReduce -b 4K -e 16K -g 4 -d half -o max', { '--json', json, '--plot', svg }))
+    local report = dkjson.decode(shell.read(json))
+    assert.same({ 'allReduce', 4, 'host', 0 }, { report.collective, report.ranks, report.transport, report.wrong })
+    assert.equal(3, #report.rows)
+    for _, row in ipairs(report.rows) do
+      assert.same({ 'float16', 'max', row.size }, { row.type, row.op, row.count * 2 })
+      assert.near(1, row.inPlace.algbw * 1e3 * row.inPlace.time / row.size, 1e-9)
+      assert.near(1.5, row.outOfPlace.busbw / row.outOfPlace.algbw, 1e-9)
+    end
+    assert.equal(2 * 2 * 3, select(2, shell.read(svg):gsub('<circle', '')))
+    assert.matches('float16 max, in place', shell.read(svg))
+  end)
+
+  it('counts the wrong elements of a faulty collective, and fails', function()
+    local result = child.run(
+      [[
+        local nccl = require 'nccl'
+        local allReduce = nccl.allReduce
+        nccl.allReduce = function(inputs, outputs)
+          allReduce(inputs, outputs)
+          outputs[2]:narrow(1, 700, 3):fill(-1)
+        end
+        os.exit(require 'nccl.cli.main' { 'perf', 'allReduce', '-b', '8K', '-e', '8K' })
+      ]],
+      { cpu = true }
+    )
+    assert.equal(1, result.status)
+    assert.matches('Wrong elements +: 6 FAILED', result.stdout)
+  end)
+
+  for line, message in pairs {
+    ['allSum'] = "unknown collective 'allSum'",
+    ['reduce -b 8X'] = "'8X' is not a size",
+    ['reduce -b 2M -e 1M'] = '2 MiB is more than -e, 1 MiB',
+    ['reduce -f 1'] = '-f must be a whole number from 2',
+    ['reduce -n 1.5'] = "got '1.5'",
+    ['reduce -d complex'] = "or all, got 'complex'",
+    ['reduce -r 0'] = '-r must be a whole number from 1',
+    ['reduce -g 2 -r 3'] = '3 is not one of the ranks 1 to 2',
+    ['allGather -o max'] = 'allGather does not reduce',
+    ['allReduce -r 1'] = 'allReduce has no root',
+  } do
+    it('refuses ' .. line, function()
+      local result = command('perf ' .. line)
+      assert.same({ 1, '' }, { result.status, result.stdout })
+      assert.matches(message, result.stderr, 1, true)
+      assert.not_matches('traceback', result.stderr)
+    end)
+  end
+
+  it('refuses several devices for each process under a launcher', function()
+    local result = command('run -n 2 bin/lua-nccl perf allReduce -g 2')
+    assert.not_equal(0, result.status)
+    assert.matches('each process has one device', result.stderr)
+  end)
+
+  it('refuses a file that it cannot write before it measures, and leaves the other as it was', function()
+    local svg = folder .. '/missing/plot.svg'
+    shell.write(folder .. '/old.json', 'kept')
+    for _, name in ipairs { '/old.json', '/new.json' } do
+      local result = command('perf allReduce', { '--json', folder .. name, '--plot', svg })
+      assert.same({ 1, '' }, { result.status, result.stdout })
+      assert.matches(svg, result.stderr, 1, true)
+    end
+    assert.equal('old.json', shell.output { 'ls', folder })
+    assert.equal('kept', shell.read(folder .. '/old.json'))
+  end)
+end)
+
+describe("perf's check", function()
+  local world = { ranks = 3, devices = { 0, 0, 0 } }
+
+  local function prepared(name, op)
+    local call = { collective = collectives.find(name), count = 2000, data = pattern('int8', op, 3), op = op }
+    local case = Case.new(world, Case.buffers(world, 'int8', 6000), call)
+    case:prepare()
+    return case
+  end
+
+  it('counts every element of outputs that were never written', function()
+    assert.equal(3 * 6000, prepared('allToAll'):countWrong())
+  end)
+
+  it('notices ranks in the wrong order', function()
+    local case = prepared('allGather')
+    nccl.allGather({ case.inputs[3], case.inputs[2], case.inputs[1] }, case.outputs)
+    assert.is_true(case:countWrong() > 3 * 3800)
+  end)
+
+  for _, op in ipairs { 'sum', 'prod', 'min', 'max', 'avg' } do
+    it('notices a rank that is left out of ' .. op, function()
+      local case = prepared('allReduce', op)
+      case.inputs[3]:copy(case.inputs[2])
+      case:caller(false)()
+      assert.is_true(case:countWrong() > 1000)
+    end)
+  end
+
+  it('keeps sums and products within int8 at any number of ranks', function()
+    for _, op in ipairs { 'sum', 'prod' } do
+      assert.is_true(pattern('float64', op, 300):slice(nil, 0, 251):max() < 127)
+    end
+  end)
+end)
+
+describe("perf's sizes", function()
+  it('are read as people type them', function()
+    local typed = { ['4096'] = 4096, ['8m'] = 8 * 2 ^ 20, ['64KiB'] = 65536, ['1.5G'] = 3 * 2 ^ 29, ['2KB'] = 2048 }
+    for text, bytes in pairs(typed) do
+      assert.equal(bytes, (sizes.parse(text)))
+    end
+    for _, text in ipairs { '', '0', '1.5', '1e3', '0x10', 'K', '8 M', '99999999999999999999' } do
+      assert.is_nil((sizes.parse(text)))
+    end
+  end)
+end)
+
+describe("perf's plot", function()
+  it('keeps text as text, and places a lone point at zero', function()
+    local series = { { name = '</text>', points = { { 1024, 0 } } } }
+    local svg =
+      plot('a < b & c', '', { { title = '', series = series }, { title = '', series = series, logarithmic = true } })
+    assert.matches('>a &lt; b &amp; c<', svg, 1, true)
+    assert.matches('>&lt;/text&gt;<', svg, 1, true)
+    assert.not_matches('nan', svg)
+    assert.not_matches('inf', svg)
+  end)
+end)
