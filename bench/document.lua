@@ -1,0 +1,175 @@
+-- Usage: document.lua PAGE.md RESULTS.json...
+-- Rewrites the page from its heading "Results" on, and draws PAGE.svg. A job comes from the last file that has it.
+local dkjson = require 'dkjson'
+local files = require 'nccl.cli.perf.files'
+local jobs = require 'bench.jobs'
+local plot = require 'nccl.cli.perf.plot'
+local shell = require 'spec.support.shell'
+local verdicts = require 'bench.lib.verdicts'
+
+local page = arg[2] and arg[1]:match('^(.*)%.md$')
+if not page then
+  io.stderr:write('Usage: document.lua PAGE.md RESULTS.json...\n')
+  os.exit(2)
+end
+
+local HEADING = '\n## Results\n'
+local prose = assert(shell.read(arg[1]):match('^(.-)' .. HEADING), 'the page has no heading "Results"')
+
+local byName, results = {}, {}
+for i = 2, #arg do
+  for _, result in ipairs(assert(dkjson.decode(shell.read(arg[i])), arg[i] .. ' is not JSON')) do
+    byName[result.name] = (result.rows[1] or not byName[result.name]) and result or byName[result.name]
+  end
+end
+for i, plan in ipairs(jobs) do
+  results[i] = byName[plan.name] or { name = plan.name, rows = {}, skipped = 'not run' }
+end
+
+local lines = {}
+
+---@param ... string
+local function say(...)
+  for _, line in ipairs { ... } do
+    lines[#lines + 1] = line
+  end
+end
+
+---@param heads string[]
+---@param rows string[][]
+local function markdownTable(heads, rows)
+  say('| ' .. table.concat(heads, ' | ') .. ' |', ('| --- '):rep(#heads) .. '|')
+  for _, cells in ipairs(rows) do
+    say('| ' .. table.concat(cells, ' | ') .. ' |')
+  end
+  say('')
+end
+
+--- Appends `value` to `list` unless it is there, and returns its place.
+---@param list string[]
+---@param value string
+---@return integer
+local function place(list, value)
+  for i, present in ipairs(list) do
+    if present == value then
+      return i
+    end
+  end
+  list[#list + 1] = value
+  return #list
+end
+
+local function summary()
+  local rows = {}
+  for i, entry in ipairs(verdicts.summarize(results)) do
+    local target, measured = entry.target, 'not measured'
+    if entry.worst then
+      measured = verdicts.number(entry.worst.figures[target.name])
+      measured = entry.rows > 1 and measured .. ' to ' .. verdicts.number(entry.best.figures[target.name]) or measured
+    end
+    local met = (entry.met == entry.rows and '%d of %d' or '**%d of %d**'):format(entry.met, entry.rows)
+    rows[i] = { target.case, target.figure, verdicts.limit(target), measured, met }
+  end
+  markdownTable({ 'case', 'figure', 'target', 'worst to best', 'rows met' }, rows)
+end
+
+--- One line for each row.
+---@param rows bench.Row[]
+local function list(rows)
+  local cells = {}
+  for i, row in ipairs(rows) do
+    cells[i] = { '`' .. row.name .. '`', verdicts.times(row), (verdicts.figures(row):gsub('MISSED', '**missed**')) }
+  end
+  markdownTable({ 'row', 'median (spread)', 'figure and target' }, cells)
+end
+
+--- Rows named `section/ranks/collective/case`, with a column for each collective and the figures alone.
+---@param rows bench.Row[]
+local function grid(rows)
+  local heads, keys, cells = { 'ranks, case' }, {}, {}
+  for _, row in ipairs(rows) do
+    local ranks, collective, case = row.name:match('^[^/]+/([^/]+)/([^/]+)/([^/]+)')
+    local column, line = place(heads, collective), place(keys, ranks .. ', ' .. case)
+    local figure, verdict = verdicts.figures(row):match('^(%S+).-: (%a+)')
+    figure = verdict == 'met' and figure or '**' .. figure .. '**'
+    cells[line] = cells[line] or { keys[line] }
+    cells[line][column] = cells[line][column] and cells[line][column] .. ' / ' .. figure or figure
+  end
+  for _, line in ipairs(cells) do
+    for column = 1, #heads do
+      line[column] = line[column] or ''
+    end
+  end
+  markdownTable(heads, cells)
+end
+
+--- The sections, each with the words that introduce its table.
+local SECTIONS = {
+  { 'nccl', 'Lua against C, on NCCL', grid, 'Our time over that of C.' },
+  { 'shared-gpu', 'One GPU against its copies', grid, 'Our bandwidth over that of the copies: aligned / odd / mixed.' },
+  { 'versus-nccl', 'One GPU against NCCL', list },
+  { 'training', 'Gradients', list },
+  { 'torch', 'Against PyTorch', list },
+  { 'processes', 'CPU, a process per rank', list },
+  { 'threads', 'CPU, one process', list },
+  { 'scaling', 'Ten times the size', list },
+  { 'memory', 'Memory', list },
+  { 'start', 'Start-up', list },
+}
+
+---@param prefix string
+---@param title string
+---@param layout fun(rows: bench.Row[])
+---@param caption string?
+local function section(prefix, title, layout, caption)
+  local rows, facts = {}, { caption }
+  for _, result in ipairs(results) do
+    if result.name:match('^[^/]+') == prefix then
+      for _, row in ipairs(result.rows) do
+        rows[#rows + 1] = row
+      end
+      if result.rows[1] then
+        place(facts, ('Measured on %s.'):format(table.concat({ result.machine, unpack(result.uses) }, '; ')))
+      end
+      if result.skipped or result.failed then
+        place(facts, ('`%s` is incomplete: %s.'):format(result.name, result.skipped or result.failed))
+      end
+    end
+  end
+  say('### ' .. title, '', table.concat(facts, '\n'), '')
+  if rows[1] then
+    layout(rows)
+  end
+end
+
+--- The times of a job's allReduce rows against size, as a line for each contender.
+---@param title string
+---@param name string
+---@return nccl.perf.Panel?
+local function panel(title, name)
+  local series = {}
+  for _, row in ipairs(byName[name] and byName[name].rows or {}) do
+    for i, time in ipairs(row.name:find('/allReduce/') and row.times or {}) do
+      series[i] = series[i] or { name = time.name, points = {} }
+      table.insert(series[i].points, { row.bytes, time.median * 1e6 })
+    end
+  end
+  return series[1] and { title = title, logarithmic = true, series = series }
+end
+
+local panels = {}
+panels[#panels + 1] = panel('2 ranks on one GPU, ours on shared-gpu (µs)', 'versus-nccl/2')
+panels[#panels + 1] = panel('8 ranks on one GPU, ours on shared-gpu (µs)', 'versus-nccl/8')
+panels[#panels + 1] = panel('2 processes on the CPU (µs)', 'processes/2')
+panels[#panels + 1] = panel('8 processes on the CPU (µs)', 'processes/8')
+
+say('<!-- From here on, bench/document.lua writes this page. -->', '', 'A figure in bold misses its target.', '')
+summary()
+if panels[1] then
+  files.write(page .. '.svg', plot('float32 allReduce', 'Median time of one blocking call; lower is better', panels))
+  say(('![The time of an allReduce against its size](%s.svg)'):format(page:match('[^/]*$')), '')
+end
+for _, entry in ipairs(SECTIONS) do
+  section(unpack(entry))
+end
+files.write(arg[1], prose .. HEADING .. '\n' .. table.concat(lines, '\n'))

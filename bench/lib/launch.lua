@@ -1,0 +1,170 @@
+-- Starts one job with the settings of its route, and gathers what it reports.
+local child = require 'spec.support.child'
+local core = require 'nccl.core'
+local dkjson = require 'dkjson'
+local json = require 'nccl.cli.json'
+local machine = require 'bench.lib.machine'
+local peers = require 'bench.lib.peers'
+local shell = require 'spec.support.shell'
+
+---@class bench.Result
+---@field name string
+---@field machine string
+---@field uses string[] the peers, with their versions
+---@field rows bench.Row[]
+---@field seconds number
+---@field skipped? string
+---@field failed? string
+
+---@class bench.Run
+---@field selectors string[]
+---@field build string
+---@field python string
+---@field patience number a factor on every time limit
+---@field seed integer
+---@field system table what `core.system` found
+---@field compiled table<string, string|false> why a peer could not be compiled, or false if it was
+
+local MPIRUN = 'mpirun --allow-run-as-root --bind-to none --mca pml ob1 --mca btl self,vader'
+  .. ' --mca oob_tcp_if_include lo --mca mpi_yield_when_idle 0 --mca coll_tuned_use_dynamic_rules 1'
+
+---@param plan bench.Plan
+---@return boolean
+local function usesNccl(plan)
+  return plan.transport == 'nccl' or plan.script == 'nccl'
+end
+
+--- Why this machine cannot run the job, if so. Compiles its peers.
+---@param plan bench.Plan
+---@param run bench.Run
+---@return string?
+local function obstacle(plan, run)
+  local library = run.system.nccl
+  if plan.transport ~= 'host' and run.system.backend ~= 'cuda' then
+    return 'no GPU'
+  elseif usesNccl(plan) and not library then
+    return 'no NCCL'
+  elseif usesNccl(plan) and library.version:find('^2%.[12]?%d%.') then
+    return ('several ranks on one GPU need NCCL 2.30, not %s'):format(library.version)
+  elseif #machine.processors() < (plan.needsCores or plan.cores or 1) then
+    return ('needs %d processors'):format(plan.needsCores or plan.cores)
+  elseif plan.launcher == 'mpirun' and not shell.run({ 'mpirun', '--version' }).stdout:find('Open MPI') then
+    return "Open MPI's mpirun is not installed"
+  end
+  for _, peer in ipairs(plan.peers or {}) do
+    if run.compiled[peer] == nil then
+      local compiled, reason = peers.compile(peer, run.build, library and library.path, run.python)
+      run.compiled[peer] = not compiled and reason
+    end
+    if run.compiled[peer] then
+      return run.compiled[peer]
+    end
+  end
+end
+
+--- The job's variables. Traffic stays on this machine, and a machine with several GPUs is measured on its first.
+---@param plan bench.Plan
+---@return string[]
+local function environment(plan)
+  local settings = {
+    'LUA_NCCL_BACKEND=' .. (plan.transport == 'host' and 'cpu' or 'cuda'),
+    'LUA_NCCL_DEVICES=' .. plan.ranks,
+    'CUDA_VISIBLE_DEVICES=' .. (os.getenv('CUDA_VISIBLE_DEVICES') or '0'):match('[^,]*'),
+    'NCCL_SOCKET_IFNAME=lo',
+    'GLOO_SOCKET_IFNAME=lo',
+    'NCCL_IB_DISABLE=1',
+    'NCCL_RAS_ENABLE=0',
+    plan.transport == 'nccl' and 'NCCL_MULTI_RANK_GPU_ENABLE=1' or nil,
+  }
+  if usesNccl(plan) then
+    settings[#settings + 1] = 'CUDA_DEVICE_MAX_CONNECTIONS=32'
+    -- All ranks' blocks must fit on the GPU at once, or NCCL hangs. Two ranks fit as NCCL chooses them.
+    settings[#settings + 1] = plan.ranks > 2 and 'NCCL_MAX_CTAS=' .. (os.getenv('NCCL_MAX_CTAS') or '8') or nil
+  end
+  return settings
+end
+
+---@param plan bench.Plan
+---@param run bench.Run
+---@param scratch string
+---@return string
+local function commandFor(plan, run, scratch)
+  local job = json.encode {
+    name = plan.name,
+    ranks = plan.ranks,
+    transport = plan.transport,
+    launched = plan.launcher ~= nil,
+    selectors = run.selectors,
+    seed = run.seed,
+    build = run.build,
+    python = run.python,
+    scratch = scratch,
+  }
+  local parts = {
+    shell.join { 'timeout', '-k', 3, plan.seconds * run.patience, 'env', '-u', 'NCCL_MULTI_RANK_GPU_ENABLE' },
+    shell.join(environment(plan)),
+    shell.quote('BENCH_JOB=' .. job),
+  }
+  if plan.cores then
+    parts[#parts + 1] = 'taskset --cpu-list ' .. table.concat(machine.spread(plan.cores), ',')
+  end
+  if plan.launcher == 'mpirun' then
+    parts[#parts + 1] = ('%s --host localhost:%d -n %d'):format(MPIRUN, plan.ranks, plan.ranks)
+  elseif plan.launcher then
+    parts[#parts + 1] = shell.join { child.interpreter, peers.root .. '/lib/ranks.lua', plan.ranks }
+  end
+  parts[#parts + 1] = shell.join { child.interpreter, ('%s/sections/%s.lua'):format(peers.root, plan.script) }
+  return table.concat(parts, ' ')
+end
+
+---@param plan bench.Plan
+---@param run bench.Run
+---@return string
+local function describeMachine(plan, run)
+  local system, all = run.system, #machine.processors()
+  if plan.transport ~= 'host' then
+    return ('%s, driver for CUDA %d.%d'):format(system.gpus[1].name, system.driver / 1000, system.driver % 1000 / 10)
+  end
+  return ('%s, %d of %d processors'):format(machine.model(), plan.cores or all, all)
+end
+
+--- Runs the job, calling `show` with each row as it arrives.
+---@param plan bench.Plan
+---@param run bench.Run
+---@param show fun(row: bench.Row)
+---@return bench.Result
+return function(plan, run, show)
+  local start = core.now()
+  local result = { name = plan.name, rows = {}, uses = {}, seconds = 0, skipped = obstacle(plan, run) }
+  if result.skipped then
+    return result
+  end
+  result.machine = describeMachine(plan, run)
+  if plan.launcher == 'mpirun' then
+    result.uses[1] = 'Open MPI ' .. shell.output({ 'mpirun', '--version' }):match('%d[%d.]+')
+  end
+
+  local scratch, remove = shell.folder()
+  local command = commandFor(plan, run, scratch) .. [[ </dev/null; printf '\n@{"status":%d}\n' $?]]
+  local pipe, status = assert(io.popen(command)), nil
+  for line in pipe:lines() do
+    local message = line:sub(1, 1) == '@' and dkjson.decode(line:sub(2))
+    if message then
+      result.rows[#result.rows + 1], result.uses[#result.uses + 1] = message.row, message.uses
+      result.skipped, status = message.skipped or result.skipped, message.status
+      if message.row then
+        show(message.row)
+      end
+    elseif line ~= '' then
+      print(line)
+    end
+  end
+  pipe:close()
+  remove()
+
+  result.seconds = core.now() - start
+  if status ~= 0 then
+    result.failed = (status == 124 or status == 137) and 'out of time, or killed' or ('exit status %s'):format(status)
+  end
+  return result
+end

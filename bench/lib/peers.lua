@@ -1,0 +1,115 @@
+-- Compiles the peers in bench/peers/ and loads them into this process. Their timing loops are in C.
+local ffi = require 'ffi'
+local machine = require 'bench.lib.machine'
+local shell = require 'spec.support.shell'
+
+ffi.cdef [[
+  double threads_copy(void **to, void **from, int buffers, size_t bytes, int threads, int streaming, long iterations);
+
+  void mpi_open(void);
+  void mpi_close(void);
+  int mpi_choose(const char *variable, int algorithm);
+  void mpi_barrier(void);
+  double mpi_max(double value);
+  double mpi_time(int collective, const void *in, void *out, int count, long iterations);
+
+  void gpu_open(void);
+  double gpu_copy(void **to, void **from, size_t each, size_t total, long iterations);
+  void gpu_load_compute(const char *path);
+  void gpu_compute(void *stream, int steps);
+
+  void nccl_open(int ranks);
+  double nccl_time(int collective, void **in, void **out, size_t count, long iterations);
+  float nccl_sum(const float *values);
+]]
+
+local peers = {}
+
+--- The folder of the benchmarks.
+peers.root = debug.getinfo(1, 'S').source:match('^@(.*)/lib/peers%.lua$')
+
+--- Where CUDA's and NCCL's headers may be: beside the loaded NCCL, in a toolkit, or in Python's wheels.
+---@param library string? the path of libnccl
+---@param python string
+---@return string[]
+local function includes(library, python)
+  local folders = { '/usr/local/cuda/include' }
+  for _, file in pairs { machine.which('nvcc'), library } do
+    table.insert(folders, 1, file:gsub('[^/]*$', '') .. '../include')
+  end
+  local script =
+    'import glob, sys; print(*(f for p in sys.path for f in glob.glob(p + "/nvidia/*/include")), sep="\\n")'
+  for folder in shell.run({ python, '-c', script }).stdout:gmatch('[^\n]+') do
+    folders[#folders + 1] = folder
+  end
+  return folders
+end
+
+--- Compiles a peer into `folder`. Returns nil and the reason if this machine cannot.
+---@param name string
+---@param folder string
+---@param library string? the path of libnccl
+---@param python string
+---@return true?, string?
+function peers.compile(name, folder, library, python)
+  local source, target = ('%s/peers/%s'):format(peers.root, name), ('%s/%s'):format(folder, name)
+  local command = { name == 'mpi' and 'mpicc' or 'cc', '-O2', '-Wall', '-shared', '-fPIC', '-pthread', source .. '.c' }
+  if name == 'compute' then
+    command, target = { 'nvcc', '--ptx', source .. '.cu' }, target .. '.ptx'
+  else
+    target = target .. '.so'
+  end
+  for _, include in ipairs((name == 'gpu' or name == 'nccl') and includes(library, python) or {}) do
+    command[#command + 1] = '-I' .. include
+  end
+  command[#command + 1] = '-o'
+  command[#command + 1] = target
+
+  if not machine.which(command[1]) then
+    -- One that was compiled elsewhere serves a machine without the compiler.
+    return shell.run({ 'test', '-e', target }).status == 0 or nil, command[1] .. ' is not installed'
+  end
+  local result = shell.run(command)
+  return result.status == 0 or nil, ('%s failed: %s'):format(command[1], result.stderr:match('[^\n]*error[^\n]*'))
+end
+
+local loaded = {}
+
+--- Symbols are global, which is how one peer finds the driver, NCCL and the other peers.
+---@param path string
+---@return ffi.namespace*
+local function open(path)
+  loaded[path] = loaded[path] or ffi.load(path, true)
+  return loaded[path]
+end
+
+---@param folder string
+---@param name string
+---@return ffi.namespace*
+function peers.load(folder, name)
+  return open(('%s/%s.so'):format(folder, name))
+end
+
+--- Starts the driver and returns the peer in gpu.c.
+---@param folder string
+---@return ffi.namespace*
+function peers.gpu(folder)
+  open('libcuda.so.1')
+  local gpu = peers.load(folder, 'gpu')
+  gpu.gpu_open()
+  return gpu
+end
+
+--- The peer in nccl.c, with communicators of its own on the same library as the module's. Call `gpu` first.
+---@param folder string
+---@param library string
+---@param ranks integer
+---@return ffi.namespace*
+function peers.nccl(folder, library, ranks)
+  open(library)
+  local nccl = peers.load(folder, 'nccl')
+  nccl.nccl_open(ranks)
+  return nccl
+end
+
+return peers

@@ -1,0 +1,179 @@
+"""PyTorch as a peer: runs the requests on standard input, one JSON list a line, and answers on descriptor 3."""
+
+import datetime
+import functools
+import json
+import os
+import sys
+import time
+
+import torch
+import torch.cuda.nccl
+import torch.distributed as dist
+
+PERIOD = 65521
+
+
+def random(seed, count, device="cpu"):
+    """Multiples of 2^-20 between -1 and 1, so that a sum of eight is exact in any order."""
+    block = (
+        torch.randint(
+            1 - 2**20, 2**20, (PERIOD,), generator=torch.Generator().manual_seed(seed)
+        )
+        / 2**20
+    )
+    return block.to(device).repeat(count // PERIOD + 1)[:count]
+
+
+def differing(actual, expected):
+    return 0 if torch.equal(actual, expected) else int((actual != expected).sum())
+
+
+def gloo_case(name, count):
+    """A collective whose larger tensor has `count` elements: the call, its check, and what restores its input."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    part = count // size
+    length = part if name in ("allGather", "gather") else count
+    original = random(rank, length)
+    mine = original.clone()
+    out = torch.full((part if name in ("reduceScatter", "scatter") else count,), 127.0)
+    pieces = (
+        list((out if name == "gather" else mine).chunk(size)) if rank == 0 else None
+    )
+
+    def share(tensor):
+        return tensor[rank * part : (rank + 1) * part]
+
+    def total():
+        return sum(random(source, PERIOD) for source in range(size)).repeat(
+            count // PERIOD + 1
+        )[:count]
+
+    def joined(select=lambda tensor: tensor):
+        return torch.cat([select(random(source, length)) for source in range(size)])
+
+    call, result, expected = {
+        "allReduce": (lambda: dist.all_reduce(mine), mine, total),
+        "reduce": (lambda: dist.reduce(mine, 0), mine, total),
+        "bcast": (lambda: dist.broadcast(mine, 0), mine, lambda: random(0, count)),
+        "allGather": (lambda: dist.all_gather_into_tensor(out, mine), out, joined),
+        "reduceScatter": (
+            lambda: dist.reduce_scatter_tensor(out, mine),
+            out,
+            lambda: share(total()),
+        ),
+        "gather": (lambda: dist.gather(mine, pieces, 0), out, joined),
+        "scatter": (
+            lambda: dist.scatter(out, pieces, 0),
+            out,
+            lambda: share(random(0, count)),
+        ),
+        "allToAll": (
+            lambda: dist.all_to_all_single(out, mine),
+            out,
+            lambda: joined(share),
+        ),
+    }[name]
+
+    def restore():
+        if name in ("allReduce", "reduce"):
+            mine.copy_(original)
+        dist.barrier()
+
+    call()
+    receives = rank == 0 or name not in ("reduce", "gather")
+    return call, differing(result, expected()) if receives else 0, restore
+
+
+def cuda_case(name, count):
+    """The same for a call on the GPU. The check is against the CPU."""
+    a, b = random(1, count, "cuda"), random(2, count, "cuda")
+    half = torch.empty_like(a, dtype=torch.bfloat16)
+    tensors = [a]
+    x, y = (random(seed, min(count, PERIOD)) for seed in (1, 2))
+    if name == "sum":
+        exact = (
+            x.double().sum() * (count // PERIOD) + x[: count % PERIOD].double().sum()
+        )
+        close = abs(a.sum().item() - exact.item()) <= 1e-6 * count
+        return lambda: a.sum().item(), 0 if close else 1, torch.cuda.synchronize
+    call, result, expected = {
+        "torch.cuda.nccl": (
+            functools.partial(torch.cuda.nccl.all_reduce, tensors),
+            a,
+            x,
+        ),
+        "torch.distributed": (functools.partial(dist.all_reduce, a), a, x),
+        "torch.distributed, async_op": (
+            functools.partial(dist.all_reduce, a, async_op=True),
+            a,
+            x,
+        ),
+        "fill": (functools.partial(a.fill_, 0.3), a, torch.full_like(x, 0.3)),
+        "copy": (functools.partial(a.copy_, b), a, y),
+        "add": (functools.partial(a.add_, b), a, x + y),
+        "cast": (functools.partial(half.copy_, a), half, x.bfloat16()),
+    }[name]
+    call()
+    torch.cuda.synchronize()
+    return (
+        call,
+        differing(result, expected.cuda().repeat(count // PERIOD + 1)[:count]),
+        torch.cuda.synchronize,
+    )
+
+
+class Peer:
+    def __init__(self):
+        self.cases = {}
+        self.on_gpu = False
+
+    def join(self, backend, path, rank, size):
+        self.on_gpu = backend == "nccl"
+        store = dist.FileStore(path, size)
+        dist.init_process_group(
+            backend,
+            store=store,
+            rank=rank,
+            world_size=size,
+            timeout=datetime.timedelta(seconds=30),
+        )
+        return torch.__version__
+
+    def prepare(self, name, count):
+        """Sets a case up, runs it once, and returns how many elements were wrong."""
+        self.cases.pop(name, None)
+        call, wrong, restore = (cuda_case if self.on_gpu else gloo_case)(name, count)
+        self.cases[name] = call, restore
+        return wrong
+
+    def time(self, name, iterations):
+        call, restore = self.cases[name]
+        if self.on_gpu:
+            # The GPU has to switch from the other process, which is no cost of the call.
+            call()
+        restore()
+        start = time.perf_counter()
+        for _ in range(iterations):
+            call()
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+
+def main():
+    peer = Peer()
+    with os.fdopen(3, "w") as answers:
+        for line in sys.stdin:
+            method, *arguments = json.loads(line)
+            print(
+                json.dumps([getattr(peer, method)(*arguments)]),
+                file=answers,
+                flush=True,
+            )
+    # A process group's shutdown can wait for ranks that have already left.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

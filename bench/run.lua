@@ -1,0 +1,94 @@
+-- Measures the module beside its peers, and holds each row against its target. See docs/performance.md.
+require 'nccl'
+local argparse = require 'argparse'
+local files = require 'nccl.cli.perf.files'
+local jobs = require 'bench.jobs'
+local json = require 'nccl.cli.json'
+local launch = require 'bench.lib.launch'
+local selects = require 'bench.lib.selection'
+local shell = require 'spec.support.shell'
+local verdicts = require 'bench.lib.verdicts'
+
+local names = {}
+for i, plan in ipairs(jobs) do
+  names[i] = plan.name
+end
+
+local parser = argparse('bench/run.lua', 'Measure nccl for Lua beside its peers.')
+parser:epilog('Rows start with:\n  ' .. table.concat(names, '\n  '))
+parser:argument('rows', "The start of a row's name, such as nccl/2 or 'shared-gpu/*/reduce,bcast/int8'."):args('*')
+parser:option('--only', 'Leave out the other backend.'):choices { 'cpu', 'gpu' }
+parser:option('--out', 'The folder for results.json.', 'build/bench')
+parser:option('--build', 'The folder for the compiled peers.', 'build/bench/peers')
+parser:option('--python', 'A Python that has PyTorch.', 'python3')
+parser:option('--patience', 'A factor on every time limit.', '1'):convert(tonumber)
+parser:flag('--quiet', 'Print only the rows that do not meet their target.')
+local args = parser:parse()
+
+local selectors = args.rows[1] and args.rows or { '*' }
+shell.output { 'mkdir', '-p', '--', args.out, args.build }
+
+---@type bench.Run
+local run = {
+  selectors = selectors,
+  build = shell.output { 'realpath', '--', args.build },
+  python = args.python,
+  patience = args.patience,
+  seed = os.time(),
+  system = require('nccl.core').system(),
+  compiled = {},
+}
+
+local results, healthy = {}, true
+
+---@param row bench.Row
+local function show(row)
+  local figures = verdicts.figures(row)
+  healthy = healthy and row.wrong == 0
+  if not args.quiet or figures:find('%u') or row.lacks or row.wrong > 0 then
+    local wrong = row.wrong > 0 and ('; %d wrong elements'):format(row.wrong) or ''
+    local lacks = row.lacks and '; skipped ' .. row.lacks or ''
+    print(('%-42s %s | %s%s%s'):format(row.name, figures, verdicts.times(row), wrong, lacks))
+  end
+end
+
+io.stdout:setvbuf('line')
+print('Times are medians of one call, with the interquartile range in brackets.')
+for _, plan in ipairs(jobs) do
+  if selects(selectors, plan.name) and args.only ~= (plan.transport == 'host' and 'gpu' or 'cpu') then
+    local result = launch(plan, run, show)
+    results[#results + 1], healthy = result, healthy and not result.failed
+    local outcome = result.skipped and 'skipped: ' .. result.skipped or result.failed and 'FAILED: ' .. result.failed
+    print(
+      ('# %s: %d rows in %.1f s%s'):format(plan.name, #result.rows, result.seconds, outcome and ', ' .. outcome or '')
+    )
+    files.write(args.out .. '/results.json', json.encode(results) .. '\n')
+  end
+end
+
+local anything = false
+for _, result in ipairs(results) do
+  anything = anything or result.rows[1] ~= nil or result.skipped ~= nil or result.failed ~= nil
+end
+if not anything then
+  parser:error('no row matches ' .. table.concat(selectors, ' '))
+end
+
+print()
+for _, summary in ipairs(verdicts.summarize(results)) do
+  local target, worst = summary.target, summary.worst
+  if worst then
+    print(
+      ('%-7s %3d of %3d rows, target %-8s worst %7s  %s'):format(
+        summary.met == summary.rows and 'met' or 'NOT MET',
+        summary.met,
+        summary.rows,
+        verdicts.limit(target),
+        verdicts.number(worst.figures[target.name]),
+        target.case
+      )
+    )
+  end
+end
+-- A miss is a measurement. Only a wrong result or a job that did not finish is a failure.
+os.exit(healthy and 0 or 1)

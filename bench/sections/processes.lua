@@ -1,0 +1,119 @@
+-- A process per rank on the CPU, beside Open MPI in the same processes and Gloo in a PyTorch process for each.
+local PyTorch = require 'bench.lib.pytorch'
+local cases = require 'bench.lib.cases'
+local collectives = require 'nccl.cli.perf.collectives'
+local job = require 'bench.lib.job'
+local machine = require 'bench.lib.machine'
+local peers = require 'bench.lib.peers'
+local random = require 'bench.lib.random'
+local timing = require 'bench.lib.timing'
+
+local SIZES, TURN = { job.KiB, job.MiB, 64 * job.MiB }, 4e-3
+
+--- Open MPI's name for each collective, and the algorithms that are tried beside its own choice, which is 0.
+local ALGORITHMS = {
+  allReduce = { 'allreduce', 3, 4, 5, 6 },
+  reduce = { 'reduce', 1, 5, 7 },
+  bcast = { 'bcast', 1, 6, 8 },
+  allGather = { 'allgather', 3, 4, 5 },
+  reduceScatter = { 'reduce_scatter', 2, 3, 4 },
+  gather = { 'gather', 1, 2 },
+  scatter = { 'scatter', 1, 3 },
+  allToAll = { 'alltoall', 1, 2, 3 },
+}
+
+local rank = tonumber(os.getenv('OMPI_COMM_WORLD_RANK')) + 1
+job.leads = rank == 1
+
+-- Gloo works on threads of its own, so it starts before this process is bound and may use all of the job's cores.
+local torch, noTorch = PyTorch.start('gloo', rank)
+machine.bind(rank, job.ranks)
+
+local world = cases.world()
+local buffers, data = cases.buffers(world, 'float32', SIZES[#SIZES] / 4), random('float32', job.ranks)
+local mpi = peers.load(job.build, 'mpi')
+mpi.mpi_open()
+
+--- The contender with its ranks started together, and the time of the slowest.
+---@param contender bench.Contender
+---@return bench.Contender
+local function together(contender)
+  local function time(iterations)
+    mpi.mpi_barrier()
+    return mpi.mpi_max(contender.time(iterations))
+  end
+  return { name = contender.name, time = time }
+end
+
+--- Open MPI with the algorithm that is fastest for the case.
+---@param case nccl.perf.Case
+---@return bench.Contender
+local function openMpi(case)
+  local collective, input, output = case.call.collective, case.inputs[rank], case.outputs[rank]
+  input, output = input and input:data(), output and output:data()
+  local contender = together {
+    name = 'Open MPI',
+    time = function(iterations)
+      return mpi.mpi_time(cases.number[collective], input, output, case.call.count, iterations)
+    end,
+  }
+  local algorithms = ALGORITHMS[collective.name]
+  local variable, best, least = ('coll_tuned_%s_algorithm'):format(algorithms[1]), 0, math.huge
+  mpi.mpi_choose(variable, 0)
+  contender.time(1)
+  for _, algorithm in ipairs { 0, unpack(algorithms, 2) } do
+    if mpi.mpi_choose(variable, algorithm) ~= 0 then
+      local iterations, seconds = timing.calibrate(contender.time, TURN)
+      seconds = seconds < 5 * TURN and math.min(seconds, contender.time(iterations) / iterations) or seconds
+      if seconds < least then
+        best, least = algorithm, seconds
+      end
+    end
+  end
+  mpi.mpi_choose(variable, best)
+  return contender
+end
+
+---@param name string
+---@param case nccl.perf.Case
+---@param bytes number
+local function measure(name, case, bytes)
+  local collective = case.call.collective
+  case:prepare()
+  local contenders = { together(cases.ours(case)), openMpi(case) }
+  local wrong = cases.check(case, contenders)
+  if collective.reduces and case.call.inPlace then
+    for _, contender in ipairs(contenders) do
+      contender.time = timing.after(function()
+        data:fill(case.inputs[rank], rank)
+      end, contender.time)
+    end
+  end
+  if torch then
+    local gloo, theirs = torch:contender('Gloo', collective.name, bytes / 4)
+    contenders[3], wrong = together(gloo), wrong + theirs
+  end
+  local times = timing.compare(contenders, TURN, 0.15)
+  job.report {
+    name = name,
+    bytes = bytes,
+    times = times,
+    wrong = mpi.mpi_max(wrong),
+    lacks = noTorch and 'Gloo: ' .. noTorch,
+    figures = {
+      [collective == cases.allReduce and 'processes' or 'processesOthers'] = timing.best(times, 2) / times[1].median,
+    },
+  }
+end
+
+for _, collective in ipairs(collectives.all) do
+  for _, bytes in ipairs(SIZES) do
+    for _, inPlace in ipairs(collective == cases.allReduce and { false, true } or { false }) do
+      local name = ('%s%s/%s'):format(collective.name, inPlace and '-in-place' or '', cases.label(bytes))
+      if job.wants(name) then
+        measure(name, cases.new(world, buffers, data, collective, bytes, inPlace), bytes)
+      end
+    end
+  end
+end
+mpi.mpi_close()

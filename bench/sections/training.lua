@@ -1,0 +1,147 @@
+-- The gradients of ResNet-50 on one GPU: in a group, through buckets, and overlapped with compute.
+local cases = require 'bench.lib.cases'
+local job = require 'bench.lib.job'
+local nccl = require 'nccl'
+local peers = require 'bench.lib.peers'
+local random = require 'bench.lib.random'
+local timing = require 'bench.lib.timing'
+
+local world = cases.world()
+
+--- `separate[i]` and `views[i]` list the ith gradient of every rank; the views lie in `flat`.
+local separate, views, flat = {}, {}, {}
+for rank, device in ipairs(world.devices) do
+  local tensors = {}
+  for line in io.lines(peers.root .. '/resnet50_shapes.txt') do
+    local shape = {}
+    for size in line:gsub('#.*', ''):gmatch('%d+') do
+      shape[#shape + 1] = tonumber(size)
+    end
+    tensors[#tensors + 1] = shape[1] and nccl.zeros(shape, { device = device })
+  end
+  local parts
+  flat[rank], parts = nccl.flatten(tensors)
+  for i, tensor in ipairs(tensors) do
+    separate[i], views[i] = separate[i] or {}, views[i] or {}
+    separate[i][rank], views[i][rank] = tensor, parts[i]
+  end
+end
+
+--- Checks and times the `steps`, each `{name, call, gradients}`. The calls work in place, so every turn starts from
+--- fresh inputs.
+---@param op 'sum'|'avg'
+---@param steps table[]
+---@return bench.Time[], integer wrong
+local function compare(op, steps)
+  local data, contenders, wrong = random('float32', job.ranks, op), {}, 0
+  local originals = {}
+  for rank, tensor in ipairs(flat) do
+    data:fill(tensor, rank)
+    originals[rank] = tensor:clone()
+  end
+
+  --- Calls `visit` with each tensor, its rank, and its place in the flat one.
+  local function each(gradients, visit)
+    local offset = 0
+    for _, list in ipairs(gradients) do
+      for rank, tensor in ipairs(list) do
+        visit(tensor:view(-1), rank, offset)
+      end
+      offset = offset + list[1]:nElement()
+    end
+  end
+
+  for i, step in ipairs(steps) do
+    local name, call, gradients = unpack(step)
+    local function refill()
+      each(gradients, function(tensor, rank, offset)
+        tensor:copy(originals[rank]:narrow(1, offset + 1, tensor:nElement()))
+      end)
+      collectgarbage()
+      nccl.synchronizeAll()
+    end
+    contenders[i] = { name = name, time = timing.after(refill, timing.loop(call)) }
+    contenders[i].time(1)
+    each(gradients, function(tensor, _, offset)
+      wrong = wrong + data:countWrong(tensor, nil, offset)
+    end)
+  end
+  return timing.compare(contenders, 3e-3, 0.2), wrong
+end
+
+--- A step that makes one call for each gradient, and then waits.
+---@param name string
+---@param gradients nccl.Tensor[][]
+---@param how boolean|table
+---@return table
+local function loop(name, gradients, how)
+  local function call()
+    for _, list in ipairs(gradients) do
+      nccl.allReduce(list, nil, how)
+    end
+    if how == true or (how and how.async) then
+      nccl.synchronizeAll()
+    end
+  end
+  return { name, call, gradients }
+end
+
+if job.wants('group') then
+  local calls = loop('calls', separate, false)[2]
+  local function group()
+    nccl.group(calls)
+  end
+  local steps = { { 'group', group, separate }, loop('flat', { flat }, false), loop('plain loop', separate, true) }
+  local times, wrong = compare('sum', steps)
+  job.report { name = 'group', times = times, wrong = wrong, figures = { group = times[1].median / times[2].median } }
+end
+
+if job.wants('buckets') then
+  local buckets = nccl.Buckets(nccl.createCommunicators(job.ranks), views)
+  local function step()
+    for i = #views, 1, -1 do
+      buckets:ready(i)
+    end
+    buckets:wait()
+    nccl.synchronizeAll()
+  end
+  local times, wrong = compare('avg', {
+    { 'buckets', step, { flat } },
+    loop('flat', { flat }, { op = 'avg' }),
+    loop('plain loop', views, { op = 'avg', async = true }),
+  })
+  local ratio = times[1].median / times[2].median
+  job.report { name = 'buckets', times = times, wrong = wrong, figures = { buckets = ratio } }
+end
+
+if job.wants('overlap') then
+  local gpu, stream, steps = peers.gpu(job.build), nccl.getStream(1), 100000
+  gpu.gpu_load_compute(job.build .. '/compute.ptx')
+  local function compute()
+    gpu.gpu_compute(stream, steps)
+    nccl.synchronizeAll()
+  end
+  local function beside(how)
+    return function()
+      nccl.allReduce(flat, nil, how)
+      compute()
+    end
+  end
+
+  -- Compute that lasts as long as the collective leaves the least slack.
+  local collective = loop('collective', { flat }, true)
+  for _ = 1, 3 do
+    local _, wanted = timing.calibrate(timing.loop(collective[2]), 3e-3)
+    local _, actual = timing.calibrate(timing.loop(compute), 3e-3)
+    steps = math.ceil(steps * wanted / actual)
+  end
+
+  local times, wrong = compare('sum', {
+    { 'overlapped', beside { overlap = true }, { flat } },
+    { 'in turn', beside(true), { flat } },
+    collective,
+    { 'compute', compute, {} },
+  })
+  local hidden = (times[2].median - times[1].median) / timing.best(times, 3)
+  job.report { name = 'overlap', times = times, wrong = wrong, figures = { overlap = hidden } }
+end

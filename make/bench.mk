@@ -1,0 +1,41 @@
+# The benchmarks, beside their peers. docs/performance.md describes them.
+
+ROWS ?=
+BENCH_OUT ?= build/bench
+BENCH_RESULTS ?= $(wildcard $(BENCH_OUT)/cpu/results.json $(BENCH_OUT)/gpu/results.json)
+
+# PyTorch pins an older NCCL than the one that we measure, so it gets an environment of its own.
+BENCH_VENV := build/bench/venv
+BENCH_PYTHON ?= $(shell python3 -c 'import importlib.util as u; assert u.find_spec("torch")' 2>/dev/null \
+	&& echo python3 || echo $(BENCH_VENV)/bin/python)
+
+# $(call bench,cpu): measures one backend. The shell must not expand a * in ROWS.
+bench = set -f; $(call with-module,luajit) luajit bench/run.lua --only $1 --out '$(BENCH_OUT)/$1' \
+	--python '$(BENCH_PYTHON)' $(ROWS)
+
+.PHONY: bench bench-gpu bench-doc bench-packages bench-pytorch
+
+# A peer that cannot be installed does not stop the run, which reports its rows as skipped.
+bench: bench-packages bench-pytorch $(call module-for,luajit)
+	-@$(APT) openmpi-bin libopenmpi-dev
+	$(call bench,cpu)
+
+bench-gpu: bench-packages bench-pytorch $(call module-for,luajit)
+	-@[ -n "$$LUA_NCCL_LIBRARY" ] || $(MAKE) --no-print-directory $(VENV)/test.installed
+	wheel=$$(ls "$$PWD"/$(VENV)/lib/python*/site-packages/nvidia/nccl/lib/libnccl.so.2 2>/dev/null); \
+		export LUA_NCCL_LIBRARY="$${LUA_NCCL_LIBRARY:-$$wheel}"; $(call bench,gpu)
+
+bench-doc: bench-packages
+	$(call with-module,luajit) luajit bench/document.lua docs/performance.md $(BENCH_RESULTS)
+
+bench-packages:
+	@$(APT) $(call missing-lua,luajit) $(COMMAND_PACKAGES)
+
+bench-pytorch:
+	-@[ '$(BENCH_PYTHON)' != $(BENCH_VENV)/bin/python ] || $(MAKE) --no-print-directory $(BENCH_VENV)/installed
+
+$(BENCH_VENV)/installed:
+	@python3 -c 'import ensurepip' 2>/dev/null || $(APT) python3-venv
+	python3 -m venv $(BENCH_VENV)
+	$(BENCH_VENV)/bin/python -m pip install --quiet torch==2.11.0 numpy
+	@touch $@
