@@ -111,7 +111,7 @@ describe('nccl.fromDLPack', function()
     ['17'] = { ndim = 17, shape = { 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1 } },
     shape = { shape = false },
     null = { data = false },
-    ['multiple of 4'] = { byteOffset = 1 },
+    align = { byteOffset = 1 },
   } do
     withFfi(("refuses a tensor with '%s', which stays the caller's"):format(text), function()
       local managed, deletions = offer(fields)

@@ -140,7 +140,7 @@ describe('nccl.wrap', function()
     local bytes = nccl.zeros(16, { dtype = 'uint8', device = 'cpu' })
     raises(function()
       nccl.wrap(bytes:narrow(1, 2, 8):data(), { shape = 2, device = 'cpu' })
-    end, 'invalid argument', 'multiple of 4')
+    end, 'invalid argument', 'align')
   end)
 
   withFfi('takes an FFI array at its own address', function()

@@ -52,7 +52,7 @@ function Host:data()
   return self.memory and self.memory.pointer
 end
 
---- Like Torch7's, it moves the memory when the tensor grows.
+--- Like Torch7's, it moves the memory when the tensor grows. The contents are not kept.
 function Host:resize(...)
   local before = self:nElement()
   self.sizes, self.strides, self.contiguous = { ... }, {}, true
@@ -61,8 +61,7 @@ function Host:resize(...)
     self.strides[d], count = count, count * self.sizes[d]
   end
   if count > before then
-    local kept = self.memory and self.memory:bytes() or ''
-    self.memory = memory(kept .. ('\090'):rep(count * self.width - #kept), self.device)
+    self.memory = memory(('\090'):rep(count * self.width), self.device)
   end
   return self
 end
