@@ -4,6 +4,7 @@ local child = require 'spec.support.child'
 local contains = require 'spec.process.support.contains'
 local launchers = require 'spec.process.support.launchers'
 local route = require 'spec.support.route'
+local shell = require 'spec.support.shell'
 
 if not launchers.torchrunPath then
   pending('jobs under #torchrun, which is not installed')
@@ -12,6 +13,12 @@ end
 
 -- A job that tried to meet through files would fail.
 local NO_FOLDER = { LUA_NCCL_RENDEZVOUS = '/dev/null/none' }
+
+--- All ranks need one version of NCCL, so Lua loads the one that came with PyTorch, if one did.
+local function pytorchsNccl()
+  local found = shell.run { 'python3', '-c', 'import nvidia.nccl; print(*nvidia.nccl.__path__)' }
+  return found.status == 0 and shell.succeeded(found) .. '/lib/libnccl.so.2' or nil
+end
 
 describe('under #torchrun', function()
   local stage
@@ -80,7 +87,10 @@ describe('under #torchrun', function()
       ]]
       local either = 'if [ "$RANK" = "$0" ]; then exec python3 spec/process/ranks/torch_rank.py; else exec "$@"; fi'
       local rank = { 'sh', '-c', either, pythonRank, child.interpreter, script }
-      local job = stage:start(launchers.join(launchers.torchrunAgent(2), launchers.wrapper(2), rank))
+      local job = stage:start(
+        launchers.join(launchers.torchrunAgent(2), launchers.wrapper(2), rank),
+        { LUA_NCCL_LIBRARY = pytorchsNccl() }
+      )
       contains(job:finish(), 'python sum 3 30', 'lua sum 3 30 over nccl')
     end)
   end

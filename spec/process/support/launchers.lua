@@ -26,7 +26,8 @@ end
 --- for different machines. The shell also stands for the wrapper script that many jobs have.
 function launchers.wrapper(ranks)
   local gpus = core.gpuCount()
-  return { 'sh', '-c', (gpus > 0 and ranks > gpus and 'NCCL_HOSTID=rank-$$ ' or '') .. '"$@"; exit $?', 'sh' }
+  local host = gpus > 0 and ranks > gpus and 'NCCL_HOSTID="rank-$RANK$OMPI_COMM_WORLD_RANK$PMI_RANK" ' or ''
+  return { 'sh', '-c', host .. '"$@"; exit $?', 'sh' }
 end
 
 --- `lua-nccl run`. `words` are its further options, the script and the script's arguments.
