@@ -1,7 +1,7 @@
 # The Fashion-MNIST example. DATA names a folder with the data set; TRAIN holds further options for train.lua.
 
-DATA ?=
-TRAIN ?=
+DATA :=
+TRAIN :=
 export DATA
 
 .PHONY: train train-packages
