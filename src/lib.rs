@@ -7,10 +7,17 @@ pub mod collective;
 pub mod comm;
 pub mod device;
 pub mod error;
+mod handoff;
 pub mod launcher;
 pub mod rendezvous;
 pub mod settings;
 pub mod tensor;
 pub mod transport;
+
+/// The primitives of [`handoff`], which its tests replace.
+mod sync {
+    pub use std::sync::atomic::{AtomicU64, fence};
+    pub use std::sync::{Condvar, Mutex};
+}
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -67,7 +67,8 @@ impl Settings {
     pub fn or_environment(self, get: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
         fn read<T>(
             set: Option<T>,
-            (name, get): (&str, &dyn Fn(&str) -> Option<String>),
+            name: &str,
+            get: &dyn Fn(&str) -> Option<String>,
             wanted: &str,
             parse: impl Fn(&str) -> Option<T>,
         ) -> Result<Option<T>> {
@@ -77,15 +78,15 @@ impl Settings {
         }
         let count = format!("a whole number from 1 to {MAX_DEVICES}");
         Ok(Self {
-            backend: read(self.backend, ("LUA_NCCL_BACKEND", get), "cpu or cuda", Backend::parse)?,
-            devices: read(self.devices, ("LUA_NCCL_DEVICES", get), &count, |text| {
+            backend: read(self.backend, "LUA_NCCL_BACKEND", get, "cpu or cuda", Backend::parse)?,
+            devices: read(self.devices, "LUA_NCCL_DEVICES", get, &count, |text| {
                 text.parse().ok().filter(|count| (1..=MAX_DEVICES).contains(count))
             })?,
-            library: read(self.library, ("LUA_NCCL_LIBRARY", get), "a path", |text| Some(text.into()))?,
-            timeout: read(self.timeout, ("LUA_NCCL_TIMEOUT", get), "a number of seconds above 0", |text| {
+            library: read(self.library, "LUA_NCCL_LIBRARY", get, "a path", |text| Some(text.into()))?,
+            timeout: read(self.timeout, "LUA_NCCL_TIMEOUT", get, "a number of seconds above 0", |text| {
                 seconds(text.parse().ok()?).filter(|timeout| !timeout.is_zero())
             })?,
-            check: read(self.check, ("LUA_NCCL_CHECK", get), "1, 0, true, false, on, off, yes or no", switch)?,
+            check: read(self.check, "LUA_NCCL_CHECK", get, "1, 0, true, false, on, off, yes or no", switch)?,
         })
     }
 }

@@ -202,7 +202,7 @@ impl Communicator {
                 // A failure is raised below.
                 let _ = link.wait(self.issued.get());
             } else if self.transport == Transport::Host {
-                self.watch.progress.wait(self.issued.get(), None);
+                self.watch.progress.finished.wait(self.issued.get(), None);
             }
         }
         self.release();

@@ -69,7 +69,7 @@ impl<'a> Flight<'a> {
         let (comm, progress) = (self.batch.comm, &self.batch.comm.watch.progress);
         if mode == Mode::Blocking {
             self.streams.iter().try_for_each(|stream| stream.synchronize())?;
-            progress.finish(self.serial);
+            progress.finished.raise(self.serial);
             progress.outcome(self.serial)?;
             comm.watch.retire(self.serial);
             return Ok(());

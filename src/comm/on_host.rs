@@ -75,12 +75,12 @@ fn run_here(Batch { comm, calls }: Batch) -> Result<()> {
         // SAFETY: the caller has waited for all other work on these bytes.
         return unsafe { run(watch, None, 0, calls) };
     };
-    watch.progress.wait(comm.issued.get(), None);
+    watch.progress.finished.wait(comm.issued.get(), None);
     let serial = comm.next_serial();
     watch.open(serial, calls);
     // SAFETY: as above.
     let outcome = unsafe { run(watch, Some(shm), serial, calls) }.map_err(|error| comm.fail(error));
-    watch.progress.finish(serial);
+    watch.progress.finished.raise(serial);
     outcome
 }
 
@@ -104,7 +104,7 @@ fn queue(Batch { comm, calls }: Batch, after: Vec<Arc<Fence>>) -> Result<Arc<Fen
             watch.fail(error);
         }
         drop((calls, shm));
-        watch.progress.finish_and_wake(serial);
+        watch.progress.finished.raise_and_wake(serial);
     });
     Ok(Fence::new(&comm.watch.progress, serial, SmallVec::new()))
 }

@@ -1,15 +1,14 @@
 //! How far a communicator's queued calls have come, and waiting for one of them.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
 use smallvec::SmallVec;
 
 use super::cuda::Event;
 use crate::error::{Error, Result};
+use crate::handoff::Level;
 
 /// One turn of a polling loop that has lasted `waited`. It sleeps a small share of that, so that a short
 /// wait is answered at once and a long one costs no core.
@@ -24,49 +23,17 @@ pub fn pause(waited: Duration) {
 /// A communicator's launches are numbered from 1, and finish in that order. After a failure all later ones fail.
 #[derive(Default)]
 pub struct Progress {
-    finished: AtomicU64,
+    /// The last launch that no longer touches its buffers.
+    pub(crate) finished: Level,
     /// The last launch that was sound, and what went wrong after it.
     failure: OnceLock<(u64, Error)>,
     reported: AtomicBool,
-    lock: Mutex<()>,
-    changed: Condvar,
 }
 
 impl Progress {
-    #[inline]
-    pub fn finished(&self) -> u64 {
-        self.finished.load(Acquire)
-    }
-
-    /// Notes that launch `serial` no longer touches its buffers.
-    #[inline]
-    pub fn finish(&self, serial: u64) {
-        self.finished.fetch_max(serial, AcqRel);
-    }
-
-    /// [`Progress::finish`], for a launch that another thread may be waiting for.
-    pub fn finish_and_wake(&self, serial: u64) {
-        self.finish(serial);
-        drop(self.lock.lock());
-        self.changed.notify_all();
-    }
-
-    /// Waits for a launch that will call [`Progress::finish_and_wake`]. False if the deadline comes first.
-    #[inline]
-    pub fn wait(&self, serial: u64, deadline: Option<Instant>) -> bool {
-        if self.finished() < serial {
-            let (mut guard, unfinished) = (self.lock.lock(), |_: &mut ()| self.finished() < serial);
-            match deadline {
-                Some(deadline) => _ = self.changed.wait_while_until(&mut guard, unfinished, deadline),
-                None => self.changed.wait_while(&mut guard, unfinished),
-            }
-        }
-        self.finished() >= serial
-    }
-
     /// Fails every launch that has not finished. The first failure stands.
     pub fn fail(&self, error: Error) {
-        self.failure.get_or_init(|| (self.finished(), error));
+        self.failure.get_or_init(|| (self.finished.get(), error));
     }
 
     #[inline]
@@ -126,7 +93,7 @@ impl Fence {
     /// Waits for the launch to end, well or not. False if the deadline comes first.
     pub fn pass(&self, deadline: Option<Instant>) -> Result<bool> {
         if self.events.is_empty() {
-            return Ok(self.progress.wait(self.serial, deadline));
+            return Ok(self.progress.finished.wait(self.serial, deadline));
         }
         let start = Instant::now();
         for event in &self.events {

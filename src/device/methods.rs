@@ -134,8 +134,8 @@ impl Buffer {
             unsafe { std::ptr::copy(source.1 as *const u8, target.1 as *mut u8, self.bytes()) };
             return Ok(());
         };
-        // SAFETY: the caller's promise, and the copy is complete on return.
         on_stream(stream, &[(self, access)], || {
+            // SAFETY: the caller's promise, and the copy is complete on return.
             unsafe { stream.copy(target, source, self.bytes()) }.and(stream.synchronize())
         })?;
         self.device().settle()

@@ -5,14 +5,15 @@
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, Mode, fchmod, memfd_create};
 
 use super::Hello;
 use crate::error::{Error, Result};
+use crate::handoff::{Bulletin, Counter};
 
 pub const MAX_LOCAL_RANKS: usize = 256;
 pub const REPORT_BYTES: usize = 4096;
@@ -38,12 +39,10 @@ pub enum Lane {
 #[repr(C, align(4096))]
 pub(super) struct Slot {
     standing: AtomicU64,
-    collectives: AtomicU64,
-    sends: [AtomicU64; MAX_LOCAL_RANKS],
-    receives: [AtomicU64; MAX_LOCAL_RANKS],
-    /// Odd while the report is being written.
-    edition: AtomicU64,
-    report: [AtomicU64; REPORT_BYTES / 8],
+    collectives: Counter,
+    sends: [Counter; MAX_LOCAL_RANKS],
+    receives: [Counter; MAX_LOCAL_RANKS],
+    report: Bulletin<[AtomicU64; REPORT_BYTES / 8]>,
 }
 
 impl Slot {
@@ -59,7 +58,7 @@ impl Slot {
 
     /// How many calls of a lane this rank has finished. The lane's peer is a slot's index.
     #[inline]
-    pub fn finished(&self, lane: Lane) -> &AtomicU64 {
+    pub fn finished(&self, lane: Lane) -> &Counter {
         match lane {
             Lane::Collectives => &self.collectives,
             Lane::SendsTo(peer) => &self.sends[peer],
@@ -69,24 +68,12 @@ impl Slot {
 
     /// For one thread at a time.
     pub fn write_report(&self, report: &[u8]) {
-        self.edition.fetch_add(1, Relaxed);
-        fence(Release);
-        self.report
-            .iter()
-            .zip(report.as_chunks().0)
-            .for_each(|(word, &bytes)| word.store(u64::from_ne_bytes(bytes), Relaxed));
-        self.edition.fetch_add(1, Release);
+        self.report.write(report.as_chunks().0.iter().map(|&bytes| u64::from_ne_bytes(bytes)));
     }
 
     /// `None` if there is none yet, or its writer stopped halfway.
     pub fn read_report(&self) -> Option<Vec<u8>> {
-        (0..100).find_map(|_| {
-            let edition = self.edition.load(Acquire);
-            let report = self.report.iter().flat_map(|word| word.load(Relaxed).to_ne_bytes()).collect();
-            fence(Acquire);
-            (edition.is_multiple_of(2) && self.edition.load(Relaxed) == edition)
-                .then(|| (edition > 0).then_some(report))
-        })?
+        (0..8).find_map(|_| self.report.read()).map(|words| bytemuck::cast_slice(&words).to_vec())
     }
 }
 

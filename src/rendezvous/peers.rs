@@ -1,6 +1,5 @@
 //! The side channel of a world: a board for the ranks of this machine, and a store for the others.
 
-use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -11,6 +10,7 @@ use super::store::Store;
 use super::{BoardFile, Health, Hello, Lane, MAX_LOCAL_RANKS, Standing, name_ranks};
 use crate::device::pause;
 use crate::error::{Error, Result};
+use crate::handoff::Counter;
 use crate::{error, refuse};
 
 pub struct Peers {
@@ -98,7 +98,7 @@ impl Peers {
     }
 
     #[inline]
-    fn counter(&self, rank: usize, lane: Lane) -> Option<&std::sync::atomic::AtomicU64> {
+    fn counter(&self, rank: usize, lane: Lane) -> Option<&Counter> {
         let lane = match lane {
             Lane::Collectives => lane,
             Lane::SendsTo(peer) => Lane::SendsTo(self.slot_index(peer)?),
@@ -119,12 +119,12 @@ impl Peers {
 
     /// How many calls of a lane `rank` is known to have finished.
     pub fn finished(&self, rank: usize, lane: Lane) -> u64 {
-        self.counter(rank, lane).map_or(0, |counter| counter.load(Acquire))
+        self.counter(rank, lane).map_or(0, Counter::get)
     }
 
     #[inline]
     pub fn set_finished(&self, lane: Lane, number: u64) {
-        self.counter(self.rank, lane).inspect(|counter| counter.store(number, Release));
+        self.counter(self.rank, lane).inspect(|counter| counter.set(number));
     }
 
     /// Shows a report to this machine's ranks, and with `everywhere` to the others too.

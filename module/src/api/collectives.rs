@@ -106,9 +106,7 @@ impl<'a> Arguments<'a> {
                 Ok(())
             });
             // A table with a metatable may be somebody's tensor, and an empty one followed by more is a list.
-            !listed
-                && (named || queued.kind == Type::Nil)
-                && !(second.has_metatable() && !matches!(try_tensor(second, ""), Ok(None)))
+            !listed && (named || queued.kind == Type::Nil) && matches!(try_tensor(second, ""), Ok(None))
         };
         let (outputs, early) = match second.kind {
             _ if kind == Kind::Bcast => (None, nil),

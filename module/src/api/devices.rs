@@ -34,7 +34,8 @@ pub const MODULE: &[Function] = &[
         unsafe { device(lua.arg(2))?.set_stream(handle) }.and(reply![])
     }),
     Function::new("nccl.getMemoryUsage", |lua| {
-        device(lua.arg(1))?.memory_usage().and_then(|(free, total)| reply![free, total])
+        let (free, total) = device(lua.arg(1))?.memory_usage()?;
+        reply![free, total]
     }),
     Function::once("nccl.stats", |_| {
         let counts =

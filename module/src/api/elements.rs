@@ -59,7 +59,7 @@ pub const TENSOR: &[Function] = &[
     }),
     Function::once("tensor:__tostring", |lua| match lua.arg(1).object::<Tensor, _>(|held| held.is_none()) {
         Some(true) => reply!["[a freed tensor]"],
-        _ => this(lua).and_then(|_| lua.hook("format", &[lua.arg(1)], Vec::new())).and_then(|[text]| reply![text]),
+        _ => reply![this(lua).and_then(|_| lua.hook::<1>("format", &[lua.arg(1)], Vec::new()))?[0]],
     }),
 ];
 

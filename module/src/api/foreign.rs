@@ -131,8 +131,6 @@ fn wrap(lua: &Lua) -> Result<Replies> {
         Ok(())
     })?;
     // SAFETY: a raw pointer is the user's promise.
-    reply![
-        unsafe { Tensor::wrap(address, shape, dtype, device, Box::new(owners)) }
-            .map_err(|error| error.about("the pointer"))?
-    ]
+    let tensor = unsafe { Tensor::wrap(address, shape, dtype, device, Box::new(owners)) };
+    reply![tensor.map_err(|error| error.about("the pointer"))?]
 }

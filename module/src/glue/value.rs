@@ -62,11 +62,8 @@ impl<'a> Value<'a> {
     #[inline]
     pub(super) fn at(lua: &'a Lua<'a>, index: c_int) -> Self {
         // SAFETY: see the module's note.
-        Self {
-            lua,
-            index,
-            kind: if index == 0 { Type::Nil } else { Type::of(unsafe { ffi::lua_type(lua.raw, index) }) },
-        }
+        let code = if index == 0 { ffi::LUA_TNIL } else { unsafe { ffi::lua_type(lua.raw, index) } };
+        Self { lua, index, kind: Type::of(code) }
     }
 
     #[inline]

@@ -113,7 +113,7 @@ impl Link {
     #[inline]
     pub fn wait(&self, serial: u64) -> Result<()> {
         let (progress, mut start) = (&self.guarded.watch.progress, None);
-        while progress.finished() < serial && progress.failure().is_none() {
+        while progress.finished.get() < serial && progress.failure().is_none() {
             start.inspect(|start: &Instant| pause(start.elapsed()));
             start.get_or_insert_with(Instant::now);
             self.guarded.catch_up();

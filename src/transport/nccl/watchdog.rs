@@ -117,9 +117,9 @@ impl Guarded {
     pub fn catch_up(&self) {
         let marked = self.marks().iter().map(|[plain, own]| plain.load(Acquire).max(own.load(Acquire))).min();
         let progress = &self.watch.progress;
-        progress.finish(marked.unwrap_or(0));
+        progress.finished.raise(marked.unwrap_or(0));
         if progress.failure().is_none() {
-            self.watch.retire(progress.finished());
+            self.watch.retire(progress.finished.get());
         }
     }
 
@@ -147,7 +147,7 @@ impl Guarded {
                 return;
             } else if open.is_none() || open != oldest {
                 (oldest, since) = (open, Instant::now());
-                if std::mem::replace(&mut finished, self.watch.progress.finished()) != finished {
+                if std::mem::replace(&mut finished, self.watch.progress.finished.get()) != finished {
                     self.watch.publish(false);
                 }
             } else {

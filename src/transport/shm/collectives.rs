@@ -1,9 +1,7 @@
 //! The collectives, in steps: every rank writes its stage, waits for all, and reads the others' stages.
 //!
 //! Every `unsafe` block here rests on the same facts: a checked call's buffers hold what its signature says,
-//! ranks agree on the signature before any reads a stage, and stages are used as [`Stage`](super::layout::Stage) says.
-
-use std::sync::atomic::Ordering::{Acquire, Release};
+//! ranks agree on the signature before any reads a stage, and stages are used as `handoff::place` says.
 
 use smallvec::smallvec;
 
@@ -82,10 +80,10 @@ impl Run<'_> {
             // SAFETY: see the module's note.
             unsafe { own.note.get().write(note) };
         }
-        own.count.store(step, Release);
+        own.count.set(step);
         for peer in (0..self.ranks).filter(|&peer| peer != self.rank) {
             let post = &layout.stage(peer, step).post;
-            self.shm.wait(|| Ok(post.count.load(Acquire) == step))?;
+            self.shm.wait(|| Ok(post.count.get() == step))?;
             // SAFETY: see the module's note.
             let other = unsafe { &*post.note.get() };
             if let Some(note) = note.as_ref().filter(|note| note.signature != other.signature) {

@@ -1,11 +1,9 @@
 //! Where things are in the shared memory. Each rank has two stages, and a channel to every rank.
-//!
-//! A counter is written by one rank, with release order, after the bytes that it stands for.
 
 use std::cell::UnsafeCell;
-use std::sync::atomic::AtomicU64;
 
 use crate::collective::Note;
+use crate::handoff::{Counter, place};
 
 /// The most that a rank shows the others in one step.
 pub const STAGE_BYTES: usize = 512 << 10;
@@ -15,12 +13,11 @@ const CHANNELS_BYTES: usize = 4 << 20;
 /// The signature shares a cache line with the counter, so comparing calls costs no second miss.
 #[repr(C, align(128))]
 pub struct Post {
-    pub count: AtomicU64,
+    pub count: Counter,
     pub note: UnsafeCell<Note>,
 }
 
-/// Even steps use one of a rank's stages and odd steps the other. Every rank waits for all in each step,
-/// so when a stage is written again, all have finished reading it.
+/// What a rank shows the others in a step. It has two, which it uses as [`place`] says.
 #[repr(C, align(4096))]
 pub struct Stage {
     pub post: Post,
@@ -38,7 +35,7 @@ impl Stage {
 #[repr(C, align(128))]
 pub struct Channel {
     pub post: Post,
-    pub taken: AtomicU64,
+    pub taken: Counter,
 }
 
 pub struct Layout {
@@ -65,7 +62,7 @@ impl Layout {
     pub(super) fn stage(&self, rank: usize, step: u64) -> &Stage {
         assert!(rank < self.ranks);
         // SAFETY: stages come first, and are atomics and cells.
-        unsafe { &*(self.start as *const Stage).add(2 * rank + step as usize % 2) }
+        unsafe { &*(self.start as *const Stage).add(2 * rank + place(step)) }
     }
 
     fn channel_address(&self, from: usize, to: usize) -> usize {
@@ -79,8 +76,8 @@ impl Layout {
         unsafe { &*(self.channel_address(from, to) as *const Channel) }
     }
 
-    /// The address of a channel's chunk with that number.
-    pub(super) fn chunk(&self, from: usize, to: usize, number: u64) -> usize {
-        self.channel_address(from, to) + size_of::<Channel>() + number as usize % 2 * self.chunk_bytes()
+    /// The address of a channel's chunk in one of its two places.
+    pub(super) fn chunk(&self, from: usize, to: usize, place: usize) -> usize {
+        self.channel_address(from, to) + size_of::<Channel>() + place * self.chunk_bytes()
     }
 }

@@ -2,11 +2,11 @@
 //! A send ends only when its last chunk has been taken: nothing is buffered, as on GPUs.
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::{Shm, copy};
 use crate::collective::{Call, Kind, Note};
 use crate::error::Result;
+use crate::handoff::Ring;
 
 /// The calls to or from one peer, in order.
 struct Queue<'a> {
@@ -46,42 +46,39 @@ impl Queue<'_> {
         // An empty message is one empty chunk, so that it too is matched and compared.
         let (chunks, at) = (total.div_ceil(size).max(1), self.moved * size);
         let (bytes, (input, output)) = (size.min(total.saturating_sub(at)), call.ranks[0].addresses());
-        let ended = if self.kind == Kind::Send {
-            let posted = channel.post.count.load(Relaxed);
-            let waiting = posted - channel.taken.load(Acquire);
-            if waiting == 2 || (self.moved == chunks && waiting > 0) {
-                return Ok(false);
-            } else if self.moved < chunks {
+        let (ring, note) = (Ring { posted: &channel.post.count, taken: &channel.taken }, channel.post.note.get());
+        let (advanced, ends) = match self.kind {
+            Kind::Send if self.moved == chunks => (ring.is_empty(), true),
+            Kind::Send => {
                 // SAFETY: the peer has taken the last message whole, and the chunk that was in this place.
-                unsafe {
+                let fill = |place| unsafe {
                     if self.moved == 0 {
-                        channel.post.note.get().write(call.note());
+                        note.write(call.note());
                     }
-                    copy(layout.chunk(from, to, posted), input + at, bytes, false);
-                }
-                channel.post.count.store(posted + 1, Release);
+                    copy(layout.chunk(from, to, place), input + at, bytes, false);
+                };
+                (ring.post(fill), false)
             }
-            self.moved == chunks
-        } else {
-            let taken = channel.taken.load(Relaxed);
-            if channel.post.count.load(Acquire) == taken {
-                return Ok(false);
+            _ => {
+                let read = |place| {
+                    // SAFETY: the peer leaves the note alone until its message has been taken whole.
+                    let sent = unsafe { note.read() };
+                    if !call.signature.matches(&sent.signature()) {
+                        return Err(Note::mismatch((rank, &call.note()), (self.peer, &sent)));
+                    }
+                    // SAFETY: the chunk is posted, and both sides agree on its size.
+                    unsafe { copy(output + at, layout.chunk(from, to, place), bytes, false) };
+                    Ok(())
+                };
+                (ring.take(read)?, self.moved + 1 == chunks)
             }
-            // SAFETY: the peer leaves the note alone until its message has been taken whole.
-            let sent = unsafe { channel.post.note.get().read() };
-            if !call.signature.matches(&sent.signature()) {
-                return Err(Note::mismatch((rank, &call.note()), (self.peer, &sent)));
-            }
-            // SAFETY: the chunk is posted, and both sides agree on its size.
-            unsafe { copy(output + at, layout.chunk(from, to, taken), bytes, false) };
-            channel.taken.store(taken + 1, Release);
-            self.moved + 1 == chunks
         };
-        self.moved += 1;
-        if ended {
+        if advanced && ends {
             self.calls.pop_front();
             self.moved = 0;
+        } else {
+            self.moved += usize::from(advanced);
         }
-        Ok(true)
+        Ok(advanced)
     }
 }

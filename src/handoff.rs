@@ -1,0 +1,141 @@
+//! The ways in which threads and processes hand memory to each other. `tests/handoff.rs` model-checks this file,
+//! by giving it loom's primitives as `crate::sync`.
+
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::time::Instant;
+
+use crate::sync::{AtomicU64, Condvar, Mutex, fence};
+
+/// A number that one side raises after it has finished with some memory. Zeroed bytes are a counter at 0.
+#[derive(Default)]
+#[repr(transparent)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    #[inline]
+    pub fn set(&self, value: u64) {
+        self.0.store(value, Release);
+    }
+
+    #[inline]
+    pub fn get(&self) -> u64 {
+        self.0.load(Acquire)
+    }
+}
+
+/// Which of two places step or chunk `number` uses.
+///
+/// In a step, each rank writes its place, sets that place's counter to the step, waits for the others' counters
+/// and reads their places. So a rank that writes a place again knows that all have finished reading it.
+#[inline]
+pub fn place(number: u64) -> usize {
+    number as usize % 2
+}
+
+/// Chunks on their way from one sender to one receiver, through two places.
+pub struct Ring<'a> {
+    pub posted: &'a Counter,
+    pub taken: &'a Counter,
+}
+
+impl Ring<'_> {
+    /// For the sender: has `fill` write a free place. False if there is none.
+    pub fn post(&self, fill: impl FnOnce(usize)) -> bool {
+        let posted = self.posted.get();
+        let has_room = posted - self.taken.get() < 2;
+        if has_room {
+            fill(place(posted));
+            self.posted.set(posted + 1);
+        }
+        has_room
+    }
+
+    /// For the sender: whether all that it posted has been taken.
+    pub fn is_empty(&self) -> bool {
+        self.posted.get() == self.taken.get()
+    }
+
+    /// For the receiver: has `read` take the oldest chunk, which stays if that fails. False if there is none.
+    pub fn take<E>(&self, read: impl FnOnce(usize) -> Result<(), E>) -> Result<bool, E> {
+        let taken = self.taken.get();
+        let has_chunk = self.posted.get() > taken;
+        if has_chunk {
+            read(place(taken))?;
+            self.taken.set(taken + 1);
+        }
+        Ok(has_chunk)
+    }
+}
+
+/// Words that one writer replaces and any number read, where no reader may hold the writer up.
+#[derive(Default)]
+#[repr(C)]
+pub struct Bulletin<Words> {
+    /// Odd while the words are being written.
+    edition: AtomicU64,
+    words: Words,
+}
+
+impl<Words: AsRef<[AtomicU64]>> Bulletin<Words> {
+    pub fn write(&self, words: impl Iterator<Item = u64>) {
+        self.edition.fetch_add(1, Relaxed);
+        fence(Release);
+        self.words.as_ref().iter().zip(words).for_each(|(slot, word)| slot.store(word, Relaxed));
+        self.edition.fetch_add(1, Release);
+    }
+
+    /// `None` before the first write has ended, and during any other.
+    pub fn read(&self) -> Option<Vec<u64>> {
+        let edition = self.edition.load(Acquire);
+        let words = self.words.as_ref().iter().map(|word| word.load(Relaxed)).collect();
+        fence(Acquire);
+        (edition > 0 && edition.is_multiple_of(2) && self.edition.load(Relaxed) == edition).then_some(words)
+    }
+}
+
+/// A number that only rises, and that threads can sleep on.
+#[derive(Default)]
+pub struct Level {
+    value: AtomicU64,
+    lock: Mutex<()>,
+    raised: Condvar,
+}
+
+impl Level {
+    #[inline]
+    pub fn get(&self) -> u64 {
+        self.value.load(Acquire)
+    }
+
+    /// For a level that no thread sleeps on.
+    #[inline]
+    pub fn raise(&self, value: u64) {
+        self.value.fetch_max(value, AcqRel);
+    }
+
+    pub fn raise_and_wake(&self, value: u64) {
+        self.raise(value);
+        // A sleeper that has seen the old value holds the lock until it is asleep.
+        drop(self.lock.lock());
+        self.raised.notify_all();
+    }
+
+    /// Sleeps until the level is `value` or more. False if the deadline comes first.
+    #[inline]
+    pub fn wait(&self, value: u64, deadline: Option<Instant>) -> bool {
+        self.get() >= value || self.sleep(value, deadline)
+    }
+
+    fn sleep(&self, value: u64, deadline: Option<Instant>) -> bool {
+        let mut guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
+        while self.get() < value {
+            guard = match deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())) {
+                Some(left) if left.is_zero() => return false,
+                Some(left) => self.raised.wait_timeout(guard, left).unwrap_or_else(PoisonError::into_inner).0,
+                None => self.raised.wait(guard).unwrap_or_else(PoisonError::into_inner),
+            };
+        }
+        true
+    }
+}
