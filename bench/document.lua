@@ -122,21 +122,28 @@ local SECTIONS = {
 ---@param layout fun(rows: bench.Row[])
 ---@param caption string?
 local function section(prefix, title, layout, caption)
-  local rows, facts = {}, { caption }
+  local rows, facts, setups, names = {}, {}, {}, {}
   for _, result in ipairs(results) do
     if result.name:match('^[^/]+') == prefix then
       for _, row in ipairs(result.rows) do
         rows[#rows + 1] = row
       end
       if result.rows[1] then
-        place(facts, ('Measured on %s.'):format(table.concat({ result.machine, unpack(result.uses) }, '; ')))
+        local i = place(setups, table.concat({ result.machine, unpack(result.uses) }, '; '))
+        names[i] = (names[i] and names[i] .. ', ' or '') .. '`' .. result.name .. '`'
       end
       if result.skipped or result.failed then
-        place(facts, ('`%s` is incomplete: %s.'):format(result.name, result.skipped or result.failed))
+        facts[#facts + 1] = ('- `%s` is incomplete: %s'):format(result.name, result.skipped or result.failed)
       end
     end
   end
+  for i, setup in ipairs(setups) do
+    table.insert(facts, i, ('- %s: %s'):format(names[i], setup))
+  end
   say('### ' .. title, '', table.concat(facts, '\n'), '')
+  if caption then
+    say(caption, '')
+  end
   if rows[1] then
     layout(rows)
   end

@@ -8,14 +8,7 @@ local plot = require 'nccl.cli.perf.plot'
 local route = require 'spec.support.route'
 local shell = require 'spec.support.shell'
 local sizes = require 'nccl.cli.perf.sizes'
-
-local function words(text)
-  local list = {}
-  for word in text:gmatch('%S+') do
-    list[#list + 1] = word
-  end
-  return list
-end
+local words = require('pl.stringx').split
 
 --- Runs `lua-nccl` with the words of `line` and then `extra`: on the CPU, or with `onRoute` on this run's route.
 local function command(line, extra, onRoute)
@@ -59,7 +52,7 @@ describe('lua-nccl perf', function()
     assert.matches('2 ranks, one process, backend %a+, transport ' .. route.transport:gsub('%-', '%%-'), result.stdout)
     assert.matches('size +count +type +redop +root' .. (' +time +algbw +busbw +#wrong'):rep(2), result.stdout)
     assert.equal('1024 32768 1048576', column(rows, 1))
-    assert.same({ '1024', '256', 'float32', 'sum', '-1' }, words(table.concat(rows[1], ' ', 1, 5)))
+    assert.equal('1024 256 float32 sum -1', table.concat(rows[1], ' ', 1, 5))
     assert.equal('0 0 0 0 0 0', column(rows, 9) .. ' ' .. column(rows, 13))
     assert.equal(route.gpu, result.stdout:find('GPUs here') ~= nil)
   end)

@@ -101,7 +101,9 @@ local function commandFor(plan, run, scratch)
     scratch = scratch,
   }
   local parts = {
-    shell.join { 'timeout', '-k', 3, plan.seconds * run.patience, 'env', '-u', 'NCCL_MULTI_RANK_GPU_ENABLE' },
+    -- Without --foreground mpirun gets the signal twice, and then leaves at once with its ranks still running.
+    plan.launcher == 'mpirun' and 'timeout --foreground' or 'timeout',
+    shell.join { '-k', 5, plan.seconds * run.patience, 'env', '-u', 'NCCL_MULTI_RANK_GPU_ENABLE' },
     shell.join(environment(plan)),
     shell.quote('BENCH_JOB=' .. job),
   }

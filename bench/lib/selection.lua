@@ -1,23 +1,16 @@
 -- Which rows a command line asks for. A row's name is a path; a selector is the start of one, in which a part may
 -- be `*` or a list such as `2,8`.
 
----@param path string
----@return string[]
-local function split(path)
-  local parts = {}
-  for part in path:gmatch('[^/]+') do
-    parts[#parts + 1] = part
-  end
-  return parts
-end
-
 ---@param selector string
 ---@param path string
 ---@return boolean
 local function agrees(selector, path)
-  local wanted = split(selector)
-  for i, part in ipairs(split(path)) do
-    if wanted[i] and wanted[i] ~= '*' and not (',' .. wanted[i] .. ','):find(',' .. part .. ',', 1, true) then
+  local nextPart = path:gmatch('[^/]+')
+  for wanted in selector:gmatch('[^/]+') do
+    local part = nextPart()
+    if not part then
+      break
+    elseif wanted ~= '*' and not (',' .. wanted .. ','):find(',' .. part .. ',', 1, true) then
       return false
     end
   end
