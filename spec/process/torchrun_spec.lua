@@ -82,7 +82,7 @@ describe('under #torchrun', function()
         local comm = nccl.init { peers = 'torch', timeout = 90 }
         local sum = comm:allReduce(nccl.tensor { comm:rank(), 10 * comm:rank() })
         print(('lua sum %g %g over %s'):format(sum[1], sum[2], comm:transport()))
-        raises(function() comm:split(1) end, 'invalid argument', 'torch')
+        raises(function() comm:split(1) end, 'invalid argument', 'PyTorch')
         comm:close()
       ]]
       local either = 'if [ "$RANK" = "$0" ]; then exec python3 spec/process/ranks/torch_rank.py; else exec "$@"; fi'
