@@ -16,8 +16,9 @@ rock: rock-packages
 	@$(APT) git
 	scripts/pack-rock '$(LUA)' build/rock
 
+# Debian's luarocks brings the headers of Lua 5.1, and builds nothing by itself unless it also runs on 5.1.
 rock-packages:
-	@$(APT) $(call missing-lua,$(LUA)) $(if $(shell command -v luarocks),,luarocks) $(COMMAND_PACKAGES)
+	@$(APT) $(call missing-lua,$(LUA)) $(if $(shell command -v luarocks),,luarocks lua5.1) $(COMMAND_PACKAGES)
 
 check-rocks: rock
 	scripts/check-rocks '$(LUA)' build/rock
