@@ -1,0 +1,103 @@
+-- Steers and reads the stand-in from a child process that has it on its library path.
+-- GPUs and ranks are 0-based here, as the driver and NCCL count them.
+local standin = {}
+
+local native
+
+local function ask(command, ...)
+  native = native or assert(package.loadlib('libcuda.so.1', 'standin_ask'))
+  return native(command:format(...))
+end
+
+local function numbers(text)
+  local found = {}
+  for name, value in text:gmatch('([%w_]+)=(%S+)') do
+    found[name] = tonumber(value)
+  end
+  return found
+end
+
+local function address(pointer)
+  return tostring(pointer):match('0x%x+') or '0'
+end
+
+--- A context on GPU 0 that is not its primary one.
+standin.OTHER_CONTEXT = 4
+
+--- Makes the `nth` next call of the function `name` return `status`, and so `times` (1) calls in a row.
+function standin.fail(name, nth, status, times)
+  ask('fail %s %d %d %d', name, nth, status, times or 1)
+end
+
+--- Sets the driver's version (as 12040) and its number of GPUs.
+function standin.setDriver(version, gpus)
+  ask('driver %d %d', version, gpus)
+end
+
+--- Makes a GPU's primary context current, or `OTHER_CONTEXT`, as another library would.
+function standin.setContext(context)
+  ask('context %d', context)
+end
+
+--- The next NCCL launch ends only by an abort, and NCCL reports `status` meanwhile.
+function standin.stall(status)
+  ask('stall %d', status)
+end
+
+--- From now on, ranks that this process does not hold play their part from elsewhere.
+function standin.allowRemoteRanks()
+  ask('remote')
+end
+
+--- A stream of the program's own.
+function standin.stream(gpu)
+  return ask('stream %d', gpu)
+end
+
+--- 4096 bytes of the program's own.
+function standin.allocate(gpu)
+  return ask('allocate %d', gpu)
+end
+
+--- A small number as a light userdata.
+function standin.pointer(number)
+  return ask('pointer %x', number)
+end
+
+--- Queues a kernel of the program's own that writes at `pointer`. A nil stream is the default one.
+function standin.touch(gpu, stream, pointer)
+  ask('touch %d %s %s', gpu, address(stream), address(pointer))
+end
+
+--- Counts of what is live, of open `groups` and of `failures` given; this thread's `context` (-1 for none) and
+--- the `depth` of its stack; and a bit for each GPU whose context has been `created`.
+function standin.state()
+  return numbers(ask('state'))
+end
+
+--- How often each function has been called.
+function standin.calls()
+  return numbers(ask('calls'))
+end
+
+--- The NCCL calls launched since the last time, as `Reduce rank 0 gpu 2 count 8 root 1`.
+function standin.launches()
+  local lines = {}
+  for line in ask('launches'):gmatch('[^\n]+') do
+    lines[#lines + 1] = line
+  end
+  return lines
+end
+
+--- Runs `f` in a copy of this process, which must not have used the driver. Returns its wait status.
+function standin.inCopy(f)
+  local status = tonumber(ask('fork'))
+  if not status then
+    local ok, message = pcall(f)
+    io.stderr:write(ok and '' or tostring(message) .. '\n')
+    os.exit(ok and 0 or 1)
+  end
+  return status
+end
+
+return standin

@@ -1,0 +1,126 @@
+// Modules and launches. No kernel runs, but its parameters say which bytes it would use.
+#include "standin.h"
+
+enum { MODULES = 256, PARTIAL_BYTES = 32 };
+
+typedef struct Module Module;
+typedef int Check(const Module *module, Stream *stream, void **parameters, unsigned blocks);
+
+struct Module {
+  int gpu;
+  bool live;
+  Check *check;
+  // Bytes of an element, or 1 where the PTX does not say.
+  size_t size;
+};
+
+static Module modules[MODULES];
+static int module_count;
+
+static uint64_t word(void **parameters, int index) { return *(uint64_t *)parameters[index]; }
+
+static int check_update(const Module *module, Stream *stream, void **parameters, unsigned blocks) {
+  (void)blocks;
+  size_t bytes = word(parameters, 2) * module->size;
+  TRY(use(stream, stream->gpu, word(parameters, 1), bytes, READ));
+  return use(stream, stream->gpu, word(parameters, 0), bytes, WRITE);
+}
+
+static int check_cast(const Module *module, Stream *stream, void **parameters, unsigned blocks) {
+  (void)blocks;
+  static const size_t SIZES[] = {1, 1, 4, 4, 8, 8, 2, 2, 4, 8};
+  uint32_t to = *(uint32_t *)parameters[3];
+  REQUIRE(to < sizeof SIZES / sizeof *SIZES, "there is no type %u", to);
+  TRY(use(stream, stream->gpu, word(parameters, 1), word(parameters, 2) * module->size, READ));
+  return use(stream, stream->gpu, word(parameters, 0), word(parameters, 2) * SIZES[to], WRITE);
+}
+
+static int check_summarize(const Module *module, Stream *stream, void **parameters, unsigned blocks) {
+  REQUIRE(is_pinned(word(parameters, 3), blocks * PARTIAL_BYTES), "the results go outside live pinned memory");
+  memset((void *)word(parameters, 3), 0, blocks * PARTIAL_BYTES);
+  TRY(use(stream, stream->gpu, word(parameters, 0), word(parameters, 2) * module->size, READ));
+  return use(stream, stream->gpu, word(parameters, 1), word(parameters, 2) * module->size, READ);
+}
+
+// `Table` and `Header` in kernels/transfer.cu.
+typedef struct {
+  uint64_t count;
+  uint32_t first_block;
+  uint8_t source_at, sources, target_at, targets;
+} Header;
+
+typedef struct {
+  uint32_t transfers, op;
+  uint64_t skewed;
+  union {
+    Header headers[127];
+    uint64_t words[254];
+  };
+} Table;
+
+static int check_transfer(const Module *module, Stream *stream, void **parameters, unsigned blocks) {
+  const Table *table = parameters[0];
+  for (const Header *job = table->headers; job < table->headers + table->transfers; job++) {
+    REQUIRE(job->first_block < blocks, "a transfer has no block");
+    for (int at = 0; at < job->sources; at++)
+      TRY(use(stream, stream->gpu, table->words[job->source_at + at], job->count * module->size, READ));
+    for (int at = 0; at < job->targets; at++)
+      TRY(use(stream, stream->gpu, table->words[job->target_at + at], job->count * module->size, WRITE));
+  }
+  return SUCCESS;
+}
+
+int cuModuleLoadData(Module **module, const char *ptx) {
+  CALL;
+  static const struct {
+    const char *source;
+    Check *check;
+  } KERNELS[] = {{"update", check_update}, {"cast", check_cast}, {"summarize", check_summarize},
+                 {"transfer", check_transfer}};
+  REQUIRE(IS_IN(current_context(), contexts, GPUS), "no primary context is current");
+  REQUIRE(module_count < MODULES, "more than %d modules are loaded", MODULES);
+  Module loaded = {.gpu = current_context()->gpu, .live = true, .size = 1};
+  char source[32] = "";
+  sscanf(ptx, "// @generated from %31[a-z]", source);
+  for (size_t at = 0; at < sizeof KERNELS / sizeof *KERNELS; at++)
+    if (!strcmp(source, KERNELS[at].source)) loaded.check = KERNELS[at].check;
+  REQUIRE(loaded.check, "the stand-in has no kernel '%s'", source);
+  const char *lanes = strstr(ptx, " LANES = ");
+  if (lanes) loaded.size = 16 / atoi(strchr(lanes, '=') + 1);
+  *module = &modules[module_count++];
+  **module = loaded;
+  live.modules++;
+  return SUCCESS;
+}
+
+static int check_module(const Module *module) {
+  REQUIRE(IS_IN(module, modules, module_count) && module->live, "the module is not live");
+  REQUIRE(current_context() == &contexts[module->gpu], "the module is GPU %d's, but not the context", module->gpu);
+  return SUCCESS;
+}
+
+int cuModuleGetFunction(Module **function, Module *module, const char *name) {
+  CALL;
+  REQUIRE(!strcmp(name, "run"), "there is no kernel '%s'", name);
+  *function = module;
+  return check_module(module);
+}
+
+int cuModuleUnload(Module *module) {
+  RELEASE;
+  TRY(check_module(module));
+  module->live = false;
+  live.modules--;
+  return planted;
+}
+
+int cuLaunchKernel(Module *function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
+                   unsigned block_y, unsigned block_z, unsigned shared, void *handle, void **parameters, void **extra) {
+  CALL;
+  Stream *stream;
+  REQUIRE(blocks > 0 && blocks <= INT32_MAX && threads > 0 && threads <= 1024, "%u blocks of %u", blocks, threads);
+  REQUIRE(grid_y * grid_z * block_y * block_z == 1 && !shared && !extra, "the launch is not a plain, flat one");
+  TRY(check_module(function));
+  TRY(queue_on(handle, &stream));
+  return function->check(function, stream, parameters, blocks);
+}

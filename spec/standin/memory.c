@@ -1,0 +1,266 @@
+// Pools, allocations and copies. A GPU address is never reused, and the host faults if it touches one.
+#include <sys/mman.h>
+
+#include "standin.h"
+
+enum { POOLS = 16, GAP = 512, FOREIGN_BYTES = 4096, ON_DEVICE = 1, READ_WRITE = 3, PORTABLE_AND_MAPPED = 3 };
+enum { RELEASE_THRESHOLD = 4, RESERVED_BYTES = 5, USED_BYTES = 7 };
+enum { MEMORY_TYPE = 2, DEVICE_ORDINAL = 9, RANGE_START = 11, RANGE_SIZE = 12, DEVICE_MEMORY = 2 };
+
+typedef struct {
+  int gpu;
+  bool live, visible[GPUS];
+  size_t used;
+} Pool;
+
+typedef struct Use {
+  struct Use *next;
+  int stream;
+  uint32_t tick;
+  uint64_t from, to;
+  Access access;
+} Use;
+
+typedef struct Block {
+  struct Block *next;
+  uint64_t address;
+  size_t bytes;
+  int gpu;
+  // Null for memory that the program allocated itself.
+  Pool *pool;
+  char *contents;
+  // The uses that the host has not waited for.
+  Use *uses;
+} Block;
+
+typedef struct {
+  int type, gpu;
+} Location;
+
+static Pool pools[POOLS];
+static int pool_count;
+static Block *blocks, *pinned;
+
+// The link to the block that holds these bytes, or else to the end of the list.
+static Block **find(Block **link, uint64_t address, size_t bytes) {
+  while (*link && (address < (*link)->address || address + bytes > (*link)->address + (*link)->bytes))
+    link = &(*link)->next;
+  return link;
+}
+
+static Block *add(Block **list, Block block) {
+  block.next = *list;
+  return *list = memcpy(malloc(sizeof block), &block, sizeof block);
+}
+
+static void discard(Block **link) {
+  Block *block = *link;
+  *link = block->next;
+  for (Use *next, *use = block->uses; use; use = next) next = use->next, free(use);
+  free(block->contents);
+  free(block);
+}
+
+static uint64_t allocate(int gpu, Pool *pool, size_t bytes) {
+  uint64_t address = (uint64_t)mmap(NULL, bytes + GAP, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  add(&blocks, (Block){.address = address, .bytes = bytes, .gpu = gpu, .pool = pool, .contents = calloc(bytes, 1)});
+  return address;
+}
+
+uint64_t allocate_foreign(int gpu) { return allocate(gpu, NULL, FOREIGN_BYTES); }
+bool is_pinned(uint64_t address, size_t bytes) { return *find(&pinned, address, bytes); }
+
+bool is_visible(uint64_t address, int gpu) {
+  Block *block = *find(&blocks, address, 1);
+  return block && (!block->pool || block->pool->visible[gpu]);
+}
+
+int use(Stream *stream, int gpu, uint64_t address, size_t bytes, Access access) {
+  Block *block = *find(&blocks, address, bytes);
+  REQUIRE(block && bytes > 0, "%zu bytes are used outside a live allocation", bytes);
+  REQUIRE(block->gpu == gpu, "memory of GPU %d is taken for GPU %d's", block->gpu, gpu);
+  Use now = {NULL, stream->index, stream->clock.of[stream->index], address, address + bytes, access};
+  Use **link = &block->uses;
+  for (Use *old; (old = *link);) {
+    bool conflicts = old->from < now.to && now.from < old->to && (access == WRITE || old->access == WRITE);
+    bool is_before = old->tick <= stream->clock.of[old->stream] || old->tick <= finished.of[old->stream];
+    REQUIRE(!conflicts || is_before, "stream %d is not ordered after stream %d's use of the same bytes",
+            stream->index, old->stream);
+    if (old->tick <= finished.of[old->stream]) *link = old->next, free(old);
+    else link = &old->next;
+  }
+  *link = memcpy(malloc(sizeof now), &now, sizeof now);
+  return SUCCESS;
+}
+
+static int check_pool(Pool *pool) {
+  REQUIRE(IS_IN(pool, pools, pool_count) && pool->live, "the pool is not live");
+  return SUCCESS;
+}
+
+typedef struct {
+  int type, handle_types;
+  Location location;
+} PoolProperties;
+
+int cuMemPoolCreate(Pool **pool, const PoolProperties *properties) {
+  CALL;
+  Location location = properties->location;
+  REQUIRE(properties->type == 1 && location.type == ON_DEVICE, "the pool is not of GPU memory");
+  REQUIRE(location.gpu >= 0 && location.gpu < gpu_count, "there is no GPU %d", location.gpu);
+  REQUIRE(pool_count < POOLS, "more than %d pools are made", POOLS);
+  *pool = &pools[pool_count++];
+  **pool = (Pool){.gpu = location.gpu, .live = true};
+  (*pool)->visible[location.gpu] = true;
+  live.pools++;
+  return SUCCESS;
+}
+
+int cuMemPoolDestroy(Pool *pool) {
+  RELEASE;
+  TRY(check_pool(pool));
+  pool->live = false;
+  live.pools--;
+  return planted;
+}
+
+int cuMemPoolSetAttribute(Pool *pool, int attribute, void *value) {
+  CALL;
+  REQUIRE(attribute == RELEASE_THRESHOLD && value, "the stand-in cannot set attribute %d", attribute);
+  return check_pool(pool);
+}
+
+int cuMemPoolGetAttribute(Pool *pool, int attribute, uint64_t *value) {
+  CALL;
+  TRY(check_pool(pool));
+  REQUIRE(attribute == RESERVED_BYTES || attribute == USED_BYTES, "the stand-in has no attribute %d", attribute);
+  *value = pool->used;
+  return SUCCESS;
+}
+
+typedef struct {
+  Location location;
+  int flags;
+} Grant;
+
+int cuMemPoolSetAccess(Pool *pool, const Grant *grants, size_t count) {
+  CALL;
+  TRY(check_pool(pool));
+  for (const Grant *grant = grants; grant < grants + count; grant++) {
+    int peer = grant->location.gpu;
+    REQUIRE(grant->location.type == ON_DEVICE && grant->flags == READ_WRITE, "the grant is malformed");
+    REQUIRE(are_linked(peer, pool->gpu), "GPU %d cannot reach GPU %d", peer, pool->gpu);
+    pool->visible[peer] = true;
+  }
+  return SUCCESS;
+}
+
+int cuMemGetInfo_v2(size_t *available, size_t *total) {
+  CALL;
+  REQUIRE(current_context(), "no context is current");
+  *available = *total = GPU_BYTES;
+  for (Block *block = blocks; block; block = block->next)
+    if (block->gpu == current_context()->gpu) *available -= block->bytes;
+  return SUCCESS;
+}
+
+int cuMemAllocFromPoolAsync(uint64_t *address, size_t bytes, Pool *pool, void *handle) {
+  CALL;
+  Stream *stream;
+  TRY(check_pool(pool));
+  TRY(queue_on(handle, &stream));
+  if (bytes > GPU_BYTES - pool->used) return OUT_OF_MEMORY;
+  pool->used += bytes;
+  live.allocations++;
+  *address = allocate(pool->gpu, pool, bytes);
+  return use(stream, stream->gpu, *address, bytes, WRITE);
+}
+
+int cuMemFreeAsync(uint64_t address, void *handle) {
+  RELEASE;
+  Stream *stream;
+  Block **link = find(&blocks, address, 1), *block = *link;
+  REQUIRE(block && block->address == address && block->pool, "it is no live allocation from a pool");
+  TRY(queue_on(handle, &stream));
+  TRY(use(stream, stream->gpu, address, block->bytes, WRITE));
+  block->pool->used -= block->bytes;
+  live.allocations--;
+  discard(link);
+  return planted;
+}
+
+int cuMemHostAlloc(void **start, size_t bytes, unsigned flags) {
+  CALL;
+  REQUIRE(current_context(), "no context is current");
+  REQUIRE(flags == PORTABLE_AND_MAPPED, "not every GPU could write it");
+  *start = memset(malloc(bytes), 0xA5, bytes);
+  add(&pinned, (Block){.address = (uint64_t)*start, .bytes = bytes, .contents = *start});
+  live.pinned++;
+  return SUCCESS;
+}
+
+int cuMemFreeHost(void *start) {
+  RELEASE;
+  Block **link = find(&pinned, (uint64_t)start, 1);
+  REQUIRE(current_context(), "no context is current");
+  REQUIRE(*link && (*link)->contents == start, "it is no live pinned allocation");
+  discard(link);
+  live.pinned--;
+  return planted;
+}
+
+int cuPointerGetAttributes(unsigned count, const int *attributes, void **values, uint64_t address) {
+  CALL;
+  Block *found = *find(&blocks, address, 1), block = found ? *found : (Block){0};
+  for (unsigned at = 0; at < count; at++) {
+    switch (attributes[at]) {
+      case MEMORY_TYPE: *(unsigned *)values[at] = found ? DEVICE_MEMORY : 0; break;
+      case DEVICE_ORDINAL: *(int *)values[at] = block.gpu; break;
+      case RANGE_START: *(uint64_t *)values[at] = block.address; break;
+      case RANGE_SIZE: *(size_t *)values[at] = block.bytes; break;
+      default: REQUIRE(false, "the stand-in has no attribute %d", attributes[at]);
+    }
+  }
+  return SUCCESS;
+}
+
+// Finds the bytes behind one end of a copy. A null context is the host.
+static int reach(Stream *stream, Context *context, uint64_t address, size_t bytes, Access access, char **start) {
+  Block *block = *find(&blocks, address, 1);
+  REQUIRE(context || !block, "GPU memory is taken for the host's");
+  if (context) TRY(use(stream, context->gpu, address, bytes, access));
+  *start = context ? block->contents + (address - block->address) : (char *)address;
+  return SUCCESS;
+}
+
+static int copy(uint64_t target, Context *to, uint64_t source, Context *from, size_t bytes, void *handle) {
+  Stream *stream;
+  char *written, *read;
+  REQUIRE(target + bytes <= source || source + bytes <= target, "the two ranges overlap");
+  TRY(queue_on(handle, &stream));
+  TRY(reach(stream, from, source, bytes, READ, &read));
+  TRY(reach(stream, to, target, bytes, WRITE, &written));
+  memcpy(written, read, bytes);
+  return SUCCESS;
+}
+
+int cuMemcpyHtoDAsync_v2(uint64_t target, const void *source, size_t bytes, void *handle) {
+  CALL;
+  return copy(target, current_context(), (uint64_t)source, NULL, bytes, handle);
+}
+
+int cuMemcpyDtoHAsync_v2(void *target, uint64_t source, size_t bytes, void *handle) {
+  CALL;
+  return copy((uint64_t)target, NULL, source, current_context(), bytes, handle);
+}
+
+int cuMemcpyDtoDAsync_v2(uint64_t target, uint64_t source, size_t bytes, void *handle) {
+  CALL;
+  return copy(target, current_context(), source, current_context(), bytes, handle);
+}
+
+int cuMemcpyPeerAsync(uint64_t target, Context *to, uint64_t source, Context *from, size_t bytes, void *handle) {
+  CALL;
+  REQUIRE(IS_IN(to, contexts, GPUS) && IS_IN(from, contexts, GPUS), "a context is not a primary one");
+  return copy(target, to, source, from, bytes, handle);
+}

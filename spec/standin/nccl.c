@@ -1,0 +1,286 @@
+// NCCL's communicators and groups, with the habits of NCCL 2.30 that a caller must allow for:
+// - ending a group sets the current device, to GPU 0 on a thread that has none, and one that fails leaves a rank's;
+// - a group is dropped only if NCCL itself refused one of its calls;
+// - the communicators of a group that fails are still the caller's to abort.
+// What would block for good is a misuse here.
+#include "standin.h"
+
+enum { COMMUNICATORS = 1024, NOTES = 1024, INVALID_ARGUMENT = 4, NONE = -1 };
+
+typedef struct {
+  int world;
+  char rest[124];
+} UniqueId;
+
+typedef struct {
+  int world, rank, size, gpu;
+  bool live, ready;
+  // NCCL runs a communicator's launches in order, whatever their streams.
+  Clock clock;
+} Comm;
+
+typedef enum { INIT, ALL_REDUCE, REDUCE, BROADCAST, ALL_GATHER, REDUCE_SCATTER, SEND, RECV } Kind;
+static const char *const NAMES[] = {"Init",      "AllReduce",     "Reduce", "Broadcast",
+                                    "AllGather", "ReduceScatter", "Send",   "Recv"};
+static const size_t SIZES[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
+
+// One call of an open group. `root` is the peer of a send or receive.
+typedef struct {
+  Kind kind;
+  const void *from, *to;
+  size_t count;
+  int type, op, root;
+  Comm *comm;
+  void *stream;
+} Note;
+
+bool has_remote_ranks;
+
+static Comm comms[COMMUNICATORS];
+static int comm_count, worlds, all_depths;
+static bool stalls_next;
+static int stalled_world, stall_status;
+static char launches[1 << 16];
+
+static __thread Note *notes;
+static __thread int note_count, depth, group_error;
+
+int open_groups(void) { return all_depths; }
+void stall_next_launch(int status) { stalls_next = true, stall_status = status; }
+
+void print_launches(FILE *out) {
+  fputs(launches, out);
+  launches[0] = 0;
+}
+
+static int current_gpu(void) { return current_context() ? current_context()->gpu : 0; }
+static bool is_live(const Comm *comm) { return IS_IN(comm, comms, comm_count) && comm->live; }
+
+static int spoil(int status) {
+  if (depth > 0 && status) group_error = status;
+  return status;
+}
+
+static int add_note(Note note) {
+  REQUIRE(depth > 0, "the call is outside a group");
+  REQUIRE(note_count < NOTES, "the group has more than %d calls", NOTES);
+  notes[note_count++] = note;
+  return SUCCESS;
+}
+
+// The call that `note` meets on `rank`, where calls of one lane meet in order. Null if there is none.
+static const Note *counterpart(const Note *note, int rank) {
+  Kind wanted = note->kind == SEND ? RECV : SEND;
+  int place = 0;
+  for (const Note *other = notes; other < note; other++)
+    place += other->comm == note->comm &&
+             (note->kind < SEND ? other->kind < SEND : other->kind == note->kind && other->root == note->root);
+  for (const Note *other = notes; other < notes + note_count; other++) {
+    bool in_lane = note->kind < SEND ? other->kind < SEND : other->kind == wanted && other->root == note->comm->rank;
+    if (other->comm->world == note->comm->world && other->comm->rank == rank && in_lane && place-- == 0) return other;
+  }
+  return NULL;
+}
+
+static int check_met(const Note *note) {
+  for (int rank = 0; rank < note->comm->size; rank++) {
+    if (note->kind >= SEND && rank != note->root) continue;
+    const Note *other = counterpart(note, rank);
+    if (!other && has_remote_ranks && rank != note->comm->rank) continue;
+    REQUIRE(other, "rank %d's %s would wait for rank %d for good", note->comm->rank, NAMES[note->kind], rank);
+    bool is_alike = other->count == note->count && other->type == note->type && other->op == note->op &&
+                    (note->kind >= SEND || (other->kind == note->kind && other->root == note->root));
+    REQUIRE(is_alike, "ranks %d and %d make different calls", note->comm->rank, rank);
+    bool shares_gpu = other->comm != note->comm && other->comm->gpu == note->comm->gpu;
+    if (shares_gpu && note->kind == INIT) {
+      const char *allowed = getenv("NCCL_MULTI_RANK_GPU_ENABLE");
+      REQUIRE(allowed && strtoll(allowed, NULL, 0), "two ranks are on GPU %d", note->comm->gpu);
+    } else if (shares_gpu) {
+      REQUIRE(other->stream != note->stream, "two ranks on one stream would wait for each other");
+    }
+  }
+  return SUCCESS;
+}
+
+// NCCL's kernels read and write the buffers of the process's other ranks directly, where the GPUs are linked.
+static int use_buffer(const Comm *comm, Stream *stream, const void *start, size_t bytes, Access access) {
+  TRY(use(stream, comm->gpu, (uint64_t)start, bytes, access));
+  for (const Comm *peer = comms; peer < comms + comm_count; peer++)
+    if (peer->world == comm->world && are_linked(peer->gpu, comm->gpu))
+      REQUIRE(is_visible((uint64_t)start, peer->gpu), "GPU %d's pool is closed to GPU %d", comm->gpu, peer->gpu);
+  return SUCCESS;
+}
+
+static int launch(const Note *note) {
+  Comm *comm = note->comm;
+  Stream *stream;
+  set_context(&contexts[comm->gpu]);
+  TRY(queue_on(note->stream, &stream));
+  join(&stream->clock, &comm->clock);
+  comm->clock = stream->clock;
+  size_t bytes = note->count * SIZES[note->type];
+  size_t read = bytes * (note->kind == REDUCE_SCATTER ? comm->size : 1);
+  size_t written = bytes * (note->kind == ALL_GATHER ? comm->size : 1);
+  if (note->kind != RECV && (note->kind != BROADCAST || comm->rank == note->root))
+    TRY(use_buffer(comm, stream, note->from, read, READ));
+  if (note->kind != SEND && (note->kind != REDUCE || comm->rank == note->root))
+    TRY(use_buffer(comm, stream, note->to, written, WRITE));
+  if (stalls_next) stall(stream), stalled_world = comm->world;
+
+  size_t length = strlen(launches);
+  length += snprintf(launches + length, sizeof launches - length, "%s rank %d gpu %d count %zu", NAMES[note->kind],
+                     comm->rank, comm->gpu, note->count);
+  if (length + 32 > sizeof launches) launches[0] = 0;
+  else if (note->root == NONE) strcpy(launches + length, "\n");
+  else sprintf(launches + length, " %s %d\n", note->kind >= SEND ? "peer" : "root", note->root);
+  return SUCCESS;
+}
+
+static int run_group(int planted) {
+  int saved = current_gpu();
+  if (group_error || note_count == 0) return group_error ? group_error : planted;
+  if (notes[0].kind != INIT) set_context(&contexts[notes[note_count - 1].comm->gpu]);
+  TRY(planted);
+  for (Note *note = notes; note < notes + note_count; note++) TRY(check_met(note));
+  for (Note *note = notes; note < notes + note_count; note++) {
+    if (note->kind == INIT) note->comm->ready = true;
+    else TRY(launch(note));
+  }
+  stalls_next &= notes[0].kind == INIT;
+  set_context(&contexts[saved]);
+  return SUCCESS;
+}
+
+int ncclGroupStart(void) {
+  CALL;
+  if (depth == 0) notes = malloc(NOTES * sizeof *notes);
+  depth++, all_depths++;
+  return SUCCESS;
+}
+
+int ncclGroupEnd(void) {
+  RELEASE;
+  REQUIRE(depth > 0, "no group is open");
+  depth--, all_depths--;
+  if (depth > 0) return spoil(planted);
+  int status = run_group(planted);
+  free(notes);
+  note_count = group_error = 0;
+  return status;
+}
+
+int ncclGetVersion(int *version) {
+  *version = 23007;
+  return SUCCESS;
+}
+
+const char *ncclGetErrorString(int status) { return status ? "NCCL's own words" : "no error"; }
+const char *ncclGetLastError(Comm *comm) { return comm ? "" : "NCCL's last warning"; }
+
+int ncclGetUniqueId(UniqueId *id) {
+  CALL;
+  *id = (UniqueId){.world = ++worlds};
+  return SUCCESS;
+}
+
+static int init_rank(Comm **comm, int size, UniqueId id, int rank) {
+  REQUIRE(IS_IN(current_context(), contexts, GPUS), "no primary context is current");
+  REQUIRE(id.world > 0 && id.world <= worlds, "the id is not from ncclGetUniqueId");
+  REQUIRE(rank >= 0 && rank < size, "there is no rank %d of %d", rank, size);
+  REQUIRE(comm_count < COMMUNICATORS, "more than %d communicators are made", COMMUNICATORS);
+  for (const Comm *other = comms; other < comms + comm_count; other++)
+    REQUIRE(other->world != id.world || other->rank != rank, "rank %d of this id is taken", rank);
+  *comm = &comms[comm_count++];
+  **comm = (Comm){.world = id.world, .rank = rank, .size = size, .gpu = current_gpu(), .live = true};
+  live.communicators++;
+  return add_note((Note){.kind = INIT, .count = size, .comm = *comm});
+}
+
+int ncclCommInitRank(Comm **comm, int size, UniqueId id, int rank) {
+  LOCKED;
+  *comm = NULL;
+  TRY(spoil(begin(__func__)));
+  return spoil(init_rank(comm, size, id, rank));
+}
+
+int ncclCommGetAsyncError(Comm *comm, int *status) {
+  CALL;
+  REQUIRE(is_live(comm), "the communicator is not live");
+  *status = comm->world == stalled_world ? stall_status : SUCCESS;
+  return SUCCESS;
+}
+
+static int end(Comm *comm, bool aborts) {
+  REQUIRE(is_live(comm), "the communicator is not live");
+  REQUIRE(aborts || (comm->ready && comm->world != stalled_world), "only an abort ends a communicator that is stuck");
+  // It frees, which waits for a GPU: for one rank's kernel, say, whose peer's launch it holds up.
+  if (all_depths > depth && !has_remote_ranks) complain("another thread is launching for several ranks");
+  comm->live = false;
+  live.communicators--;
+  set_context(&contexts[current_gpu()]);
+  for (const Comm *other = comms; other < comms + comm_count; other++)
+    if (other->world == comm->world && other->live) return SUCCESS;
+  // The last rank's call waits for the kernels of all.
+  if (comm->world == stalled_world) stalled_world = 0, resume();
+  for (const Comm *other = comms; other < comms + comm_count; other++)
+    if (other->world == comm->world) join(&finished, &other->clock);
+  return SUCCESS;
+}
+
+int ncclCommDestroy(Comm *comm) {
+  RELEASE;
+  TRY(end(comm, false));
+  return planted;
+}
+
+int ncclCommAbort(Comm *comm) {
+  RELEASE;
+  TRY(end(comm, true));
+  return planted;
+}
+
+static int check_call(Note note) {
+  // This refusal is how a caller has a group dropped.
+  if (!note.comm) return INVALID_ARGUMENT;
+  REQUIRE(is_live(note.comm) && note.comm->ready, "the communicator is not live");
+  REQUIRE(note.type >= 0 && note.type < 10 && note.op >= 0 && note.op < 5, "type %d, op %d", note.type, note.op);
+  bool is_rooted = note.kind == REDUCE || note.kind == BROADCAST || note.kind >= SEND;
+  REQUIRE(!is_rooted || (note.root >= 0 && note.root < note.comm->size), "there is no rank %d", note.root);
+  for (const Note *other = notes; other < notes + note_count; other++)
+    REQUIRE(other->comm != note.comm || other->stream == note.stream, "one rank's calls are on several streams");
+  return add_note(note);
+}
+
+static int enqueue(const char *function, Note note) {
+  LOCKED;
+  TRY(spoil(begin(function)));
+  return spoil(check_call(note));
+}
+
+int ncclAllReduce(const void *from, void *to, size_t count, int type, int op, Comm *comm, void *stream) {
+  return enqueue(__func__, (Note){ALL_REDUCE, from, to, count, type, op, NONE, comm, stream});
+}
+
+int ncclReduce(const void *from, void *to, size_t count, int type, int op, int root, Comm *comm, void *stream) {
+  return enqueue(__func__, (Note){REDUCE, from, to, count, type, op, root, comm, stream});
+}
+
+int ncclBroadcast(const void *from, void *to, size_t count, int type, int root, Comm *comm, void *stream) {
+  return enqueue(__func__, (Note){BROADCAST, from, to, count, type, 0, root, comm, stream});
+}
+
+int ncclAllGather(const void *from, void *to, size_t count, int type, Comm *comm, void *stream) {
+  return enqueue(__func__, (Note){ALL_GATHER, from, to, count, type, 0, NONE, comm, stream});
+}
+
+int ncclReduceScatter(const void *from, void *to, size_t count, int type, int op, Comm *comm, void *stream) {
+  return enqueue(__func__, (Note){REDUCE_SCATTER, from, to, count, type, op, NONE, comm, stream});
+}
+
+int ncclSend(const void *from, size_t count, int type, int peer, Comm *comm, void *stream) {
+  return enqueue(__func__, (Note){SEND, from, NULL, count, type, 0, peer, comm, stream});
+}
+
+int ncclRecv(void *to, size_t count, int type, int peer, Comm *comm, void *stream) {
+  return enqueue(__func__, (Note){RECV, NULL, to, count, type, 0, peer, comm, stream});
+}

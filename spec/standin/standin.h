@@ -1,0 +1,117 @@
+// A strict stand-in for the CUDA driver and NCCL, in one library that answers to both names.
+// It copies bytes but computes nothing. Every misuse is a line on standard error.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { GPUS = 4, STREAMS = 128, GPU_BYTES = 1 << 30 };
+enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, NOT_READY = 600 };
+
+// record.c: the lock, the count of calls, the planted failure and the complaints.
+
+int lock(void);
+void unlock(int *held);
+void wait_for_change(void);
+void announce_change(void);
+// Counts a call, and gives the status that it is to fail with, if any.
+int begin(const char *function);
+void complain(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void plant(const char *function, int nth, int status, int times);
+int failures_given(void);
+void print_calls(FILE *out);
+
+#define LOCKED __attribute__((cleanup(unlock))) int held = lock()
+#define TRY(step)                  \
+  do {                             \
+    int failure = (step);          \
+    if (failure) return failure;   \
+  } while (0)
+#define CALL LOCKED; TRY(begin(__func__))
+// A release takes effect even when it reports a failure, since its caller can do no more.
+#define RELEASE LOCKED; const int planted = begin(__func__)
+#define REQUIRE(holds, ...)        \
+  do {                             \
+    if (!(holds)) {                \
+      complain(__VA_ARGS__);       \
+      return INVALID_VALUE;        \
+    }                              \
+  } while (0)
+// Whether `handle` is one of the first `count` elements of `table`.
+#define IS_IN(handle, table, count) ((uintptr_t)(handle) - (uintptr_t)(table) < (count) * sizeof *(table))
+
+// What has been made and not yet released.
+typedef struct {
+  int allocations, pinned, pools, modules, events, streams, urgent_streams, communicators;
+} Live;
+extern Live live;
+
+// devices.c
+
+typedef struct {
+  int gpu;
+  bool retained, created;
+} Context;
+
+extern int gpu_count, driver_version;
+// The last is a context on GPU 0 that is not its primary one.
+extern Context contexts[GPUS + 1];
+
+Context *current_context(void);
+int context_depth(void);
+// What `cudaSetDevice` does: it creates the context, and puts it in place of the current one.
+// Null pops the current one.
+void set_context(Context *context);
+bool are_linked(int gpu, int peer);
+
+// streams.c: the order of all work, as vector clocks.
+
+// How many operations of each stream come before some point.
+typedef struct {
+  uint32_t of[STREAMS];
+} Clock;
+
+typedef struct {
+  int index, gpu;
+  bool live, urgent;
+  Clock clock;
+} Stream;
+
+// What the host has waited for.
+extern Clock finished;
+
+void join(Clock *clock, const Clock *other);
+Stream *create_stream(int gpu, bool urgent);
+// Finds a live stream of the current context.
+int find_stream(void *handle, Stream **stream);
+// Finds such a stream, and starts an operation on it.
+int queue_on(void *handle, Stream **stream);
+// The stream's latest operation does not end until `resume`.
+void stall(Stream *stream);
+void resume(void);
+// Takes all queued work as ended.
+void finish_everything(void);
+
+// memory.c
+
+typedef enum { READ, WRITE } Access;
+
+uint64_t allocate_foreign(int gpu);
+// The latest operation of `stream` uses these bytes, which must be on `gpu`.
+int use(Stream *stream, int gpu, uint64_t address, size_t bytes, Access access);
+bool is_visible(uint64_t address, int gpu);
+bool is_pinned(uint64_t address, size_t bytes);
+
+// nccl.c
+
+// Whether ranks that this process does not hold are taken to be in other processes.
+extern bool has_remote_ranks;
+// The next launch never ends, and `ncclCommGetAsyncError` gives `status` meanwhile.
+void stall_next_launch(int status);
+int open_groups(void);
+// Prints the calls launched since the last time.
+void print_launches(FILE *out);
