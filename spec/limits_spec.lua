@@ -1,0 +1,308 @@
+-- At a limit a call works. Past it, or past the machine's memory, it gives an error and the program goes on.
+local child = require 'spec.support.child'
+local dtypes = require 'spec.support.dtypes'
+local lists = require 'spec.support.lists'
+local nccl = require 'nccl'
+local raises = require 'spec.support.raises'
+local route = require 'spec.support.route'
+local shell = require 'spec.support.shell'
+
+local function repeated(value, count)
+  local list = {}
+  for i = 1, count do
+    list[i] = value
+  end
+  return list
+end
+
+-- Every call that takes a shape, as a function that returns the shape which came of it.
+local TAKE_SHAPES = {
+  zeros = function(shape)
+    return nccl.zeros(shape):size()
+  end,
+  empty = function(shape)
+    return nccl.empty(shape):size()
+  end,
+  fromBytes = function(shape)
+    return nccl.fromBytes('', { shape = shape }):size()
+  end,
+  view = function(shape)
+    return nccl.zeros(0):view(shape):size()
+  end,
+  resize = function(shape)
+    return nccl.zeros(1):resize(shape):size()
+  end,
+  wrap = function(shape)
+    local owner = nccl.zeros(1, { device = 0 })
+    return nccl.wrap(owner:data(), { shape = shape, device = 0, owner = owner }):size()
+  end,
+  describe = function(shape)
+    return nccl.describe('allReduce', { ranks = 2, shape = shape }).outputShape
+  end,
+}
+
+local function refusal(f, ...)
+  local ok, message = pcall(f, ...)
+  assert.is_false(ok)
+  assert.equal('invalid argument', nccl.errorKind(message), message)
+  return message
+end
+
+describe('a shape', function()
+  for name, take in pairs(TAKE_SHAPES) do
+    it('has at most 16 dimensions in ' .. name, function()
+      local shape = repeated(1, 16)
+      shape[16] = 0
+      assert.same(shape, take(shape))
+      shape[17] = 1
+      assert.truthy(refusal(take, shape):find('16', 1, true))
+      refusal(take, repeated(1, 100000))
+    end)
+
+    it('has at most 2^48 elements in ' .. name .. ', and no product wraps', function()
+      assert.same({ 2 ^ 24, 0, 2 ^ 24 }, take { 2 ^ 24, 0, 2 ^ 24 })
+      for _, shape in ipairs {
+        { 2 ^ 48 + 1 },
+        { 2 ^ 24, 2 ^ 24 + 1 },
+        { 2 ^ 32, 2 ^ 32 },
+        { 2 ^ 32, 2 ^ 32, 0 },
+        { 2 ^ 62 },
+        { 2 ^ 64 },
+        repeated(16, 16),
+      } do
+        refusal(take, shape)
+      end
+    end)
+  end
+
+  it('of an output is held to the same limit', function()
+    raises(function()
+      nccl.allGather(lists.zeros(2, { 2 ^ 48, 0 }))
+    end, 'invalid argument', '2^48')
+    raises(function()
+      nccl.describe('allGather', { ranks = 65536, shape = 2 ^ 48 })
+    end, 'invalid argument', '2^48')
+  end)
+
+  it('of countless empty rows prints, and is refused as tables', function()
+    local rows = nccl.zeros { 2 ^ 40, 0 }
+    assert.is_true(#tostring(rows) < 1000)
+    raises(function()
+      rows:totable()
+    end, 'invalid argument', 'limit')
+  end)
+
+  it('gives no row past its end, however large the numbers', function()
+    local t = nccl.zeros { 4, 2 }
+    for _, huge in ipairs { 2 ^ 31, 2 ^ 32 + 1, 2 ^ 53, 2 ^ 63, 2 ^ 64 } do
+      refusal(t.narrow, t, 1, 2, huge)
+      refusal(t.narrow, t, 1, huge, 1)
+      refusal(t.select, t, 1, huge)
+    end
+  end)
+end)
+
+describe('nested tables', function()
+  local function nested(depth, width)
+    local values = 7
+    for _ = 1, depth do
+      values = repeated(values, width or 1)
+    end
+    return values
+  end
+
+  it('may be 16 deep', function()
+    assert.same(nested(16), nccl.tensor(nested(16)):totable())
+    for _, depth in ipairs { 17, 100000 } do
+      assert.truthy(refusal(nccl.tensor, nested(depth)):find('16', 1, true))
+    end
+  end)
+
+  it('may not contain themselves', function()
+    local first, later = {}, { { 1 }, {} }
+    first[1], later[2][1] = first, later
+    assert.truthy(refusal(nccl.tensor, first):find('itself', 1, true))
+    assert.truthy(refusal(nccl.tensor, later):find('values[2][1]', 1, true))
+    for _, name in ipairs { 'zeros', 'allReduce', 'createCommunicators', 'flatten' } do
+      refusal(nccl[name], first)
+    end
+  end)
+
+  it('that share their rows to stand for too many elements are not walked', function()
+    refusal(nccl.tensor, nested(4, 2 ^ 11))
+    refusal(nccl.tensor, nested(16, 16))
+  end)
+end)
+
+describe('the number', function()
+  it('of devices is at most 64', function()
+    local source = [[
+      local nccl, lists = require 'nccl', require 'spec.support.lists'
+      require 'spec.support.raises'(function() nccl.configure { devices = 65 } end, 'invalid argument', '64', '65')
+      nccl.configure { devices = 64 }
+      print(nccl.allGather(nccl.allReduce(lists.ranked(64, 3)))[64]:sum() == 64 * 3 * (64 * 65 / 2))
+    ]]
+    assert.equal('true', child.output(source, { cpu = route.transport ~= 'shared-gpu' }))
+    local result = child.run("require('nccl').zeros(1)", { cpu = true, env = { LUA_NCCL_DEVICES = 65 } })
+    assert.matches('LUA_NCCL_DEVICES.*64.*65.*%[invalid argument%]', result.stderr)
+  end)
+
+  it('of processes is at most 256 in host memory, and 65536 anywhere', function()
+    local source = [[
+      local nccl, raises = require 'nccl', require 'spec.support.raises'
+      local function join(size, kind, text)
+        raises(function() nccl.init { id = nccl.getUniqueId(), rank = 1, size = size, timeout = 0.01 } end, kind, text)
+      end
+      join(256, 'timeout', 'of 256')
+      join(257, 'invalid argument', '256')
+      join(65537, 'invalid argument', '65536')
+      raises(function() nccl.init() end, 'invalid argument', '65536', '2000000000')
+    ]]
+    child.output(source, { cpu = true, env = { RANK = 0, WORLD_SIZE = 2000000000, TORCHELASTIC_RUN_ID = 'limits' } })
+  end)
+
+  it('of calls in a group may be 65536', function()
+    local whole = lists.ranked(2, 65536)
+    local count = route.pick(65536, 65536, 2048)
+    nccl.group(function()
+      for i = count, 1, -1 do
+        nccl.allReduce { whole[1]:narrow(1, i, 1), whole[2]:narrow(1, i, 1) }
+      end
+    end)
+    assert.same({ 65536 + 2 * count, 2 * 65536 + count }, lists.read(whole, 'sum'))
+  end)
+end)
+
+describe('more than the memory there is', function()
+  for _, device in ipairs { 0, 1 } do
+    it(('is refused on device %d, and nothing is lost'):format(device), function()
+      local t = nccl.tensor({ 1, 2 }, { dtype = 'float64', device = device })
+      for _, count in ipairs { select(2, nccl.getMemoryUsage(device)) * 8, 2 ^ 48 } do
+        raises(function()
+          nccl.zeros(count, { dtype = 'float64', device = device })
+        end, 'out of memory', 'nccl.zeros')
+        raises(function()
+          t:resize(count)
+        end, 'out of memory', 'resize')
+      end
+      assert.same({ 2, 4 }, t:mul(2):totable())
+    end)
+  end
+end)
+
+describe('in 500 MB of address space', function()
+  local PRELUDE = [[
+    local nccl = require 'nccl'
+    local function megabytes(count, device) return nccl.empty(count * 1e6, { dtype = 'uint8', device = device }) end
+    local function fails(f, ...)
+      local ok, message = pcall(f, ...)
+      -- Where Lua itself runs out, the message is its own.
+      assert(not ok, 'it fitted')
+      assert(nccl.errorKind(message) == 'out of memory' or message == 'not enough memory', message)
+    end
+  ]]
+  local AFTERWARDS = [[
+    collectgarbage()
+    local g = nccl.allReduce(require('spec.support.lists').ranked(2, 1e6), { overlap = true })
+    print(g[2]:sum() == 3e6)
+  ]]
+
+  local function survives(source)
+    local script = ('%s do %s end %s'):format(PRELUDE, source, AFTERWARDS)
+    local command =
+      { 'sh', '-c', 'ulimit -c 0 && ulimit -v 488000 && exec "$@"', 'sh', child.interpreter, '-e', script }
+    assert.equal('true', shell.output(command, { env = child.environment(nil, true) }))
+  end
+
+  for name, source in pairs {
+    ['making a tensor'] = 'fails(megabytes, 600) fails(nccl.zeros, 2 ^ 30)',
+    ['copying one'] = [[
+      local t = megabytes(280)
+      fails(t.clone, t) fails(t.to, t, { dtype = 'float64' }) fails(t.resize, t, 281e6) fails(nccl.flatten, { t })
+      assert(t:numel() == 280e6)
+    ]],
+    ['reading one as a string'] = 'local t = megabytes(280) fails(t.bytes, t)',
+    ['reading one as tables'] = 'local t = megabytes(60) fails(t.totable, t) fails(t.totable, t:view(-1, 3))',
+    ['making one from tables'] = [[
+      local row, rows = {}, {}
+      for i = 1, 8192 do row[i], rows[i] = 1, row end
+      fails(nccl.tensor, rows) fails(nccl.tensor, rows, { dtype = 'float64' })
+    ]],
+    ["a collective's outputs"] = [[
+      local inputs, outputs = { megabytes(100, 1), megabytes(100, 2) }, { megabytes(0, 1), megabytes(0, 2) }
+      fails(nccl.allGather, inputs) fails(nccl.allGather, inputs, outputs)
+      assert(outputs[1]:numel() == 0 and outputs[2]:numel() == 0)
+    ]],
+    ['a store'] = [[
+      local store = nccl.KVStore(nccl.createCommunicators(2))
+      fails(store.init, store, 'w', megabytes(280))
+    ]],
+    ['keeping tensors without end'] = [[
+      for _, bytes in ipairs { 3e6, 3e5, 3e3, 30 } do
+        local room, kept = megabytes(300), {}
+        for i = 1, 2 ^ 22 do kept[i] = false end
+        fails(function() for i = 1, #kept do kept[i] = nccl.empty(bytes, { dtype = 'uint8' }) end end)
+        room:free()
+        kept = nil
+        collectgarbage() collectgarbage()
+      end
+    ]],
+    ['keeping views without end'] = [[
+      local t, room, kept = megabytes(1), megabytes(300), {}
+      for i = 1, 2 ^ 22 do kept[i] = false end
+      fails(function() for i = 1, #kept do kept[i] = t:narrow(1, 1, 1) end end)
+      room:free()
+    ]],
+  } do
+    it(name .. ' runs out of memory, and the program goes on', function()
+      survives(source)
+    end)
+  end
+
+  it('a file that holds too much, or claims to, is refused', function()
+    local folder, remove = shell.folder()
+    finally(remove)
+    local function sparse(name, start, bytes)
+      shell.write(folder .. name, start)
+      shell.output { 'truncate', '-s', '+' .. bytes, folder .. name }
+      return folder .. name
+    end
+    local header = '{"a":{"dtype":"U8","shape":[600000000],"data_offsets":[0,600000000]}}'
+    survives(
+      ([[
+      fails(nccl.load, %q)
+      assert(select(2, pcall(nccl.load, %q)):match('limit is 100000000 %%[io%%]$'))
+    ]]):format(
+        sparse('/large', dtypes.encode('uint64', { #header }) .. header, 600000000),
+        sparse('/header', dtypes.encode('uint64', { 100000001 }), 100000001)
+      )
+    )
+  end)
+
+  it('a collective with no room for threads gives its result or an error', function()
+    survives [[
+      local g, kept = require('spec.support.lists').zeros(2, 1e6), {}
+      repeat
+        local made, tensor = pcall(megabytes, 1.1)
+        kept[#kept + 1] = made and tensor or nil
+      until not made
+      for _, options in ipairs { {}, { overlap = true } } do
+        g[1][1e6], g[2][1e6] = 1, 2
+        local ok, message = pcall(nccl.allReduce, g, options)
+        assert(ok and g[1][1e6] == 3 or nccl.errorKind(message) and not message:find('internal'), message)
+      end
+    ]]
+  end)
+end)
+
+describe('a loop of async calls that never waits', function()
+  it('stays bounded in memory #slow', function()
+    local source = [[
+      local nccl = require 'nccl'
+      require 'spec.support.flood'(function(make, options)
+        return nccl.allReduce({ make(1), make(2) }, options)[2]
+      end, %d)
+    ]]
+    child.output(source:format(route.pick(200000, 50000)), { env = { LUA_NCCL_DEVICES = 2 }, timeout = 200 })
+  end)
+end)

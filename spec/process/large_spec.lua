@@ -1,0 +1,36 @@
+-- Collectives of two processes past 2^31 elements and 4 GiB. They run only with SPEC_LARGE=1.
+local Stage = require 'spec.process.support.stage'
+local launchers = require 'spec.process.support.launchers'
+
+local RANK = [[
+  local large, comm = require 'spec.support.large', nccl.init()
+  local rank, name, dtype = comm:rank(), arg[1], arg[2]
+  local call = large.call(name == 'send' and 'bcast' or name, dtype)
+  local input, output = large.operands(call, rank, comm:device())
+  if name == 'send' then
+    comm[rank == call.root and 'send' or 'recv'](comm, input, 3 - rank)
+  elseif name == 'bcast' then
+    comm:bcast(input, { root = call.root })
+  else
+    comm[name](comm, input, output, { root = call.root })
+  end
+  if output then large.checkOutput(call, rank, output) end
+]]
+
+describe('a large call between processes', function()
+  if os.getenv('SPEC_LARGE') ~= '1' then
+    pending('is right to the last element (make test-large)')
+    return
+  end
+
+  for name in ('allReduce reduce bcast allGather reduceScatter gather scatter allToAll send'):gmatch('%a+') do
+    it(name .. ' is right to the last element', function()
+      local stage = Stage.new()
+      finally(function()
+        stage:close()
+      end)
+      local dtype = name == 'reduce' and 'float16' or 'uint8'
+      assert.equal('', stage:start(launchers.own(2, { stage:script(RANK), name, dtype })):finish())
+    end)
+  end
+end)

@@ -1,0 +1,91 @@
+-- Mixed calls over several processes, and jobs in which a rank is killed. `make soak` runs far more of both.
+local Stage = require 'spec.process.support.stage'
+local core = require 'nccl.core'
+local newRandom = require 'spec.support.random'
+local route = require 'spec.support.route'
+local shell = require 'spec.support.shell'
+
+local function setting(name, default)
+  return assert(tonumber(os.getenv(name) or default), name .. ' must be a number')
+end
+
+local CALLS, ROUNDS = setting('SOAK_CALLS', route.pick(4000, 200)), setting('SOAK_ROUNDS', route.pick(4, 1))
+local RANKS, SEED = setting('SOAK_RANKS', 4), setting('SPEC_SEED', 1)
+local LAPS = math.max(2, math.ceil(CALLS / route.pick(20000, 2000)))
+-- What the allocators keep depends on the largest calls so far, so memory settles within this many MiB.
+local SLACK = route.pick(32, 128)
+
+local function report(format, ...)
+  if os.getenv('SOAK_CALLS') then
+    print(format:format(...))
+  end
+end
+
+local function sharedFiles()
+  return shell.output { 'find', '/dev/shm', '-maxdepth', '1', '-name', '*nccl*' }
+end
+
+-- Runs `body(ranks)` beside a job of `script`, which must then have left nothing behind.
+local function withJob(script, arguments, body)
+  local stage, before, ranks = Stage.new(), sharedFiles(), {}
+  local path = stage:script(('arg = { %s } require %q'):format(table.concat(arguments, ', '), script))
+  local ok, problem = pcall(function()
+    for rank = 1, RANKS do
+      ranks[rank] = stage:rank(path, rank, RANKS)
+    end
+    body(ranks)
+    assert.equal('', stage:leftovers())
+    assert.equal(before, sharedFiles())
+  end)
+  stage:close()
+  if not ok then
+    error(problem, 0)
+  end
+end
+
+describe(('%d ranks #soak'):format(RANKS), function()
+  it(('make %d mixed calls with no wrong element, in level memory'):format(CALLS), function()
+    withJob('spec.soak.endure', { CALLS, LAPS, SEED }, function(ranks)
+      for lap = 1, LAPS do
+        report('%s', ranks[1]:awaitOutput(('(lap %d: [^\n]*)\n'):format(lap)))
+      end
+      for _, rank in ipairs(ranks) do
+        local output, laps = rank:finish(), {}
+        for transport, mebibytes, threads, descriptors in output:gmatch('over (%S+), (%S+) MiB, (%d+) %a+, (%d+)') do
+          assert.equal(route.gpu and 'nccl' or 'host', transport)
+          laps[#laps + 1] = { memory = tonumber(mebibytes), threads = threads, descriptors = descriptors }
+        end
+        local settled, last = laps[math.ceil(LAPS / 5)], laps[LAPS]
+        assert(last.memory - settled.memory < SLACK, output)
+        -- In a short run, a thread or a connection may be needed for the first time in the last lap.
+        assert(LAPS < 5 or last.threads == settled.threads and last.descriptors == settled.descriptors, output)
+      end
+    end)
+  end)
+
+  it(('outlive one that is killed at a random time, in each of %d jobs'):format(ROUNDS), function()
+    local random, kinds = newRandom(SEED), { ['peer lost'] = 0, timeout = 0 }
+    for round = 1, ROUNDS do
+      local victim, whileMeeting = random:between(1, RANKS), round % 5 == 0
+      withJob('spec.soak.survive', { SEED + round, whileMeeting and route.pick(5, 20) or 100 }, function(ranks)
+        if not whileMeeting then
+          ranks[victim]:awaitOutput('looping')
+        end
+        core.sleep(random:between(0, 1000) / 1000 * (whileMeeting and route.pick(0.02, 2) or 0.1))
+        ranks[victim]:signal('KILL')
+        for rank, process in ipairs(ranks) do
+          local output = process:finish(rank == victim and 137 or 0)
+          if rank ~= victim then
+            local kind = output:match('%[([%a ]+)%]$')
+            assert(
+              output:find('rank ' .. victim, 1, true),
+              ('round %d lost rank %d:\n%s'):format(round, victim, output)
+            )
+            kinds[kind] = kinds[kind] + 1
+          end
+        end
+      end)
+    end
+    report('%d jobs: %d ranks got [peer lost], %d got [timeout] in init', ROUNDS, kinds['peer lost'], kinds.timeout)
+  end)
+end)

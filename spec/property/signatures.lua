@@ -1,0 +1,126 @@
+-- Valid arguments for every public function, as Lua source in which `f` is the fixtures. A function may have
+-- several lines. Between them they name each option, so that each is replaced in its turn.
+return [[
+nccl.errorKind 'a [io]'
+nccl.configure { backend = nccl.backend(), devices = 2, timeout = 30, check = false }
+nccl.backend
+nccl.getDeviceCount
+nccl.getDevice
+nccl.setDevice 1
+nccl.withDevice 2, nccl.getDevice
+nccl.synchronize 1
+nccl.synchronizeAll
+nccl.getStream 1
+nccl.setStream nil, 1
+nccl.getMemoryUsage 1
+nccl.stats
+nccl.version
+nccl.isAvailable f.list()
+nccl.tensor { { 1, 2 }, { 3, 4 } }, { dtype = 'int64', device = 1 }
+nccl.zeros { 2, 3 }, { dtype = 'uint8', device = 1 }
+nccl.empty 3, { dtype = 'uint8', device = 1 }
+nccl.fromBytes '12345678', { dtype = 'int32', device = 1, shape = { 2 } }
+nccl.copy f.tensor(), f.tensor(2)
+nccl.wrap f.tensor(0):data(), { shape = { 4 }, dtype = 'float32', device = 0, owner = 1 }
+nccl.fromDLPack nccl.zeros(1):toDLPack()
+nccl.save 'written', { w = f.tensor() }
+nccl.load f.file(), { device = 1 }
+nccl.allReduce f.list(), f.list(), { async = true, overlap = true, op = 'max' }
+nccl.reduce f.list(), f.list(), true, 2
+nccl.reduce f.list(), { root = 2 }
+nccl.bcast f.list(), false, 2
+nccl.broadcast f.list(), { root = 2 }
+nccl.allGather f.list(), f.list(8), true
+nccl.allGather f.list(), f.list(0), { async = false }
+nccl.reduceScatter f.list(), f.list(2), { op = 'avg' }
+nccl.gather f.list(), f.tensor(2, nil, 0), true, 2
+nccl.scatter f.tensor(), f.list(2), true, 1
+nccl.allToAll f.list(), f.list(), true
+nccl.group nccl.getDevice, { async = true, overlap = true }
+nccl.describe 'allGather', { ranks = 2, shape = { 4 }, dtype = 'int8' }
+nccl.createCommunicators { 1 }
+nccl.clearCommunicators
+nccl.init { device = 1, timeout = 30, check = false, name = 'world' }
+nccl.getUniqueId
+nccl.flatten { f.tensor(), f.tensor() }
+nccl.Buckets f.comm(), { f.list() }, { bytes = 8, op = 'sum', wire = 'float16' }
+nccl.Buckets f.world(), { f.tensor(), f.tensor() }
+nccl.KVStore f.comm()
+tensor.dtype f.tensor()
+tensor.type f.tensor()
+tensor.getDevice f.tensor()
+tensor.nElement f.tensor()
+tensor.numel f.tensor()
+tensor.dim f.tensor()
+tensor.size f.tensor(), 1
+tensor.elementSize f.tensor()
+tensor.isContiguous f.tensor()
+tensor.totable f.tensor()
+tensor.bytes f.tensor()
+tensor.data f.tensor()
+tensor.toDLPack f.tensor()
+tensor.view f.tensor(), 2, -1
+tensor.view f.tensor(), { 2, 2 }
+tensor.narrow f.tensor(), 1, 2, 2
+tensor.select f.tensor(), 1, 2
+tensor.fill f.tensor(1, 'uint64'), 1
+tensor.zero f.tensor()
+tensor.copy f.tensor(), f.tensor(2)
+tensor.add f.tensor(1, 'int8'), 1
+tensor.add f.tensor(), 2, f.tensor()
+tensor.mul f.tensor(1, 'float16'), 2
+tensor.div f.tensor(1, 'int64'), 2
+tensor.cmul f.tensor(), f.tensor()
+tensor.resize f.tensor(1, 'int8'), 1, 1
+tensor.resizeAs f.tensor(), f.tensor(1, nil, 6)
+tensor.clone f.tensor()
+tensor.to f.tensor(), { dtype = 'int8', device = 2 }
+tensor.sum f.tensor()
+tensor.min f.tensor()
+tensor.max f.tensor()
+tensor.norm f.tensor()
+tensor.dot f.tensor(), f.tensor()
+tensor.equal f.tensor(), f.tensor(2)
+tensor.isFinite f.tensor()
+tensor.free f.tensor()
+tensor.__index f.tensor(), 1
+tensor.__newindex f.tensor(1, nil, { 2, 4 }), 1, 5
+tensor.__len f.tensor()
+tensor.__tostring f.tensor()
+comm.size f.comm()
+comm.devices f.comm()
+comm.transport f.comm()
+comm.handle f.comm(), 1
+comm.recent f.comm()
+comm.close f.world()
+comm.abort f.world()
+comm.rank f.world()
+comm.localRank f.world()
+comm.device f.world()
+comm.barrier f.world()
+comm.split f.world(), 1, 1
+comm.send f.world(), f.tensor(), 1, false
+comm.recv f.world(), f.tensor(), 1, false
+comm.allReduce f.comm(), f.list(), f.list(), true
+comm.allReduce f.world(), 2, nil, { op = 'max' }
+comm.reduce f.world(), f.tensor(), f.tensor(), true, 1
+comm.bcast f.world(), f.tensor(), true, 1
+comm.broadcast f.comm(), f.list(), true, 1
+comm.allGather f.world(), f.tensor(), f.tensor(), true
+comm.reduceScatter f.world(), f.tensor(), f.tensor(), true
+comm.gather f.world(), f.tensor(), f.tensor(), true, 1
+comm.scatter f.world(), f.tensor(), f.tensor(), true, 1
+comm.allToAll f.world(), f.tensor(), f.tensor(), true
+comm.__tostring f.comm()
+work.wait f.work(), 1
+work.done f.work()
+buckets.ready f.buckets(), 1
+buckets.wait f.buckets()
+store.init f.store(), 'new', f.tensor()
+store.push f.store(), 'w', f.list(), { priority = 1 }
+store.pull f.store(), 'w', f.list()
+store.pushPull f.store(), 'w', f.list()
+store.setUpdater f.store(), type
+store.owner f.store(), 'w'
+store.sync f.store()
+]]

@@ -1,0 +1,36 @@
+-- Whatever a function is given, it returns, or raises a string with a position and a kind and changes no tensor.
+local child = require 'spec.support.child'
+local route = require 'spec.support.route'
+local shell = require 'spec.support.shell'
+local signatures = require 'spec.property.signatures'
+
+local SEED = tonumber(os.getenv('SPEC_SEED') or 1)
+-- Arguments are read by the same code on every route, and a GPU takes far longer to set each call up.
+local THINNING = route.pick(1, 10, 40)
+
+describe('arbitrary arguments', function()
+  it('are tried on every function in the reference', function()
+    local count = 0
+    for owner, name in shell.read('docs/reference.md'):gmatch('\n| `(%l+)[.:](%w+)%(') do
+      assert.truthy(('\n' .. signatures):find(('\n%s%%.%s%%s'):format(owner, name)), owner .. '.' .. name)
+      count = count + 1
+    end
+    assert.is_true(count > 100)
+  end)
+
+  for _, owners in ipairs { 'nccl', 'tensor', 'comm work buckets store' } do
+    it('give a result or an error with a kind: ' .. owners, function()
+      local folder, remove = shell.folder()
+      finally(remove)
+      local source = "for owner in (%q):gmatch('%%a+') do require 'spec.property.arguments'(owner, %d, %d) end"
+      local output = child.output(source:format(owners, SEED, THINNING), {
+        cwd = folder,
+        env = { LUA_NCCL_DEVICES = 2, LUA_NCCL_TIMEOUT = 30, LUA_NCCL_CHECK = false },
+        timeout = 300,
+      })
+      local faults, tallies = (output .. '\n'):gsub('[1-9]%d* results, [1-9]%d* errors\n', '')
+      assert(faults == '', faults)
+      assert.equal(select(2, owners:gsub('%a+', '')), tallies)
+    end)
+  end
+end)
