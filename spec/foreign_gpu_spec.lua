@@ -1,4 +1,4 @@
--- Buffers and streams from the CUDA runtime.
+-- Buffers and streams from the CUDA runtime, all on one GPU: where there are more, show one with CUDA_VISIBLE_DEVICES.
 local data = require 'spec.support.data'
 local imitation = require 'spec.foreign.imitation'
 local nccl = require 'nccl'
@@ -7,7 +7,7 @@ local reference = require 'spec.support.reference'
 local route = require 'spec.support.route'
 
 local hasRuntime, cudart = false, nil
-if route.gpu then
+if route.gpu and require('nccl.core').gpuCount() == 1 then
   hasRuntime, cudart = pcall(require, 'spec.foreign.cudart')
 end
 local it = hasRuntime and it or pending
@@ -83,8 +83,10 @@ describe('Memory from cudaMalloc', function()
     reduceBehindSlowWork(wrapped, streams, { overlap = true })
   end)
 
-  it("is reduced in order on cutorch's current streams", function()
-    local streams = { cudart.stream(), cudart.stream() }
+  it("is reduced in order on cutorch's current stream", function()
+    -- cutorch has one current stream for each GPU, however many devices share it.
+    local stream = cudart.stream()
+    local streams = { stream, stream }
     imitation.withCutorch(streams, function()
       reduceBehindSlowWork(asCutorch, streams, { async = true })
       reduceBehindSlowWork(asCutorch, streams, { async = true }, delayOurStreams)
@@ -140,9 +142,12 @@ describe('nccl.wrap on a GPU', function()
     cudart.free(buffer)
   end)
 
-  it('refuses host memory as a device, and device memory as the host', function()
+  it('refuses host memory as a device', function()
+    refuses(require('ffi').new('float[4]'), { shape = 4, device = 1 })
+  end)
+
+  it('refuses device memory as the host', function()
     local buffer = cudart.buffer(inputs[1])
-    refuses(require('ffi').new('float[4]') + 0, { shape = 4, device = 1 })
     refuses(buffer, { shape = 4, device = 'cpu' })
     cudart.free(buffer)
   end)
