@@ -218,7 +218,11 @@ describe('nccl.Buckets', function()
       ['gradients[1][1] is on device 2 but its rank is on device 1'] = { comm, { { good[2], good[1] } } },
       ['[2] has 3 elements but gradients[1][1] has 4'] = { comm, { { good[1], good[2]:narrow(1, 1, 3) } } },
       ['[2] is int8 but gradients[1][1] is float32'] = { comm, { { good[1], good[2]:to { dtype = 'int8' } } } },
-      ['gradients[2][1] is the same tensor as gradients[1][1]'] = { comm, { good, good } },
+      ['gradients[2][1] is the same tensor as gradients[1][1]'] = { comm, { good, { good[1], other[2] } } },
+      ['gradients[2][1] shares memory with gradients[1][1]'] = {
+        comm,
+        { good, { good[1]:narrow(1, 4, 1), other[2]:narrow(1, 4, 1) } },
+      },
       ["unknown option 'size'"] = { comm, { good }, { size = 1 } },
       ['bytes must be a whole number'] = { comm, { good }, { bytes = 0 } },
       ["got 'bxor'"] = { comm, { good }, { op = 'bxor' } },

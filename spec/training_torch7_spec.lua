@@ -32,6 +32,14 @@ for name, library in pairs { ['objects with its methods'] = imitation, ['its ten
       end
     end)
 
+    it('are refused by buckets when they are tied', function()
+      local first, tied = pair(), pair()
+      tied[2] = nccl.wrap(first[2]:data(), { shape = COUNT, device = 'cpu' })
+      raises(function()
+        nccl.Buckets(replicas.communicator { 0, 0 }, { first, tied })
+      end, 'invalid argument', 'gradients[2][2] shares memory with gradients[1][2]')
+    end)
+
     it('are pushed and pulled', function()
       local store = nccl.KVStore(replicas.communicator { 0, 0 })
       store:init('w', pair()[2])

@@ -13,6 +13,7 @@ local WIRES = { 'bfloat16', 'float16' }
 --- The types that `wire` makes smaller. Integers would be rounded, so they travel as they are.
 local NARROWED = { float32 = true, float64 = true }
 local OVERLAP = { overlap = true }
+local DIFFERENT = 'the processes list different gradients: each needs the same types and sizes in the same order'
 
 --- One gradient, or several that lie end to end.
 ---@class (exact) nccl.Buckets.Run
@@ -29,7 +30,8 @@ local OVERLAP = { overlap = true }
 ---@field work? nccl.Work
 
 ---@class nccl.Buckets
----@field package comm nccl.Communicator
+---@field package here nccl.Replicas
+---@field package digest? integer of the gradients' layouts, until the processes have compared it
 ---@field package options table those of each allReduce
 ---@field package buckets nccl.Buckets.Bucket[] in the order in which they start
 ---@field package bucketOf nccl.Buckets.Bucket[] by gradient
@@ -61,21 +63,22 @@ end
 ---@return nccl.Tensor[][] tensors by gradient and rank
 ---@return nccl.Layout[] layouts by gradient
 local function checkGradients(here, gradients)
-  local tensorsOf, layoutOf, seen = {}, {}, {}
+  local tensorsOf, layoutOf, all = {}, {}, {}
   for i = 1, check.list(NAME, 'gradients', gradients) do
     local tensors, layouts, labels = here:unpack(NAME, ('gradients[%d]'):format(i), gradients[i])
     for position, tensor in ipairs(tensors) do
       local what, actual, device = labels[position], layouts[position], here.devices[position]
       layout.match(NAME, { 'dtype', 'count' }, what, actual, labels[1], layouts[1])
       if actual.device ~= device then
-        errors.raise(NAME, ('%s is on device %d but its rank is on device %d'):format(what, actual.device, device))
-      elseif seen[tensor] then
-        errors.raise(NAME, ('%s is the same tensor as %s'):format(what, seen[tensor]))
+        local message = '%s is on device %d but its rank is on device %d%s'
+        errors.raise(NAME, message:format(what, actual.device, device, here:advice(actual.device)))
       end
-      seen[tensor] = what
+      all[#all + 1] = { what = what, tensor = tensor, bytes = actual.bytes }
     end
     tensorsOf[i], layoutOf[i] = tensors, layouts[1]
   end
+  -- The gradient of a tied weight would be reduced twice.
+  layout.checkApart(NAME, all)
   return tensorsOf, layoutOf
 end
 
@@ -166,7 +169,7 @@ end
 ---@param self nccl.Buckets
 ---@param name string the public function
 local function startNext(self, name)
-  local comm, bucket = self.comm, self.buckets[self.started + 1]
+  local comm, bucket = self.here.comm, self.buckets[self.started + 1]
   for _, copy in ipairs(bucket.copies) do
     nccl.copy(copy.staged, copy.gradient)
   end
@@ -216,6 +219,11 @@ function Buckets:wait()
   for _, bucket in ipairs(self.buckets) do
     bucket.missing = #bucket.members
   end
+  -- Compared here, where every process waits anyway, so that making buckets waits for nobody.
+  if self.digest then
+    self.here:agree('buckets:wait', self.digest, DIFFERENT)
+    self.digest = nil
+  end
   for _, bucket in ipairs(self.buckets) do
     local work = bucket.work
     if work then
@@ -256,8 +264,13 @@ local function new(comm, gradients, options)
       bucketOf[i], readyAt[i] = bucket, 0
     end
   end
+  local digest = 0
+  for _, one in ipairs(layoutOf) do
+    digest = replicas.digest(('%s %.0f,'):format(one.dtype, one.count), digest)
+  end
   return setmetatable({
-    comm = comm,
+    here = here,
+    digest = digest,
     options = { op = op, overlap = true },
     buckets = buckets,
     bucketOf = bucketOf,

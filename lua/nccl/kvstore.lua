@@ -13,6 +13,7 @@ local NAME = 'nccl.KVStore'
 ---@class (exact) nccl.KVStore.Entry
 ---@field key nccl.KVStore.Key
 ---@field order integer its place among the calls of `init`
+---@field digest integer of its key, type and shape
 ---@field owner integer
 ---@field layout nccl.Layout
 ---@field value? nccl.Tensor in the owner's process only
@@ -34,6 +35,7 @@ local NAME = 'nccl.KVStore'
 ---@field package calls integer how many inits and pushes there have been
 ---@field package updater? nccl.KVStore.Updater
 ---@field package updating boolean
+---@field package behind boolean whether an updater has failed, and may have left pushes queued in some process
 local KVStore = {}
 local metatable = { __index = KVStore, __name = NAME }
 
@@ -76,8 +78,9 @@ local function byRank(self, name, what, value, entry)
       position = position + 1
     end
     if not devices[position] then
-      local message = '%s is on device %d but the store needs one tensor on each of the devices {%s}'
-      errors.raise(name, message:format(labels[i], actual.device, table.concat(devices, ', ')))
+      local message = '%s is on device %d but the store needs one tensor on each of the devices {%s}%s'
+      local advice = self.here:advice(actual.device)
+      errors.raise(name, message:format(labels[i], actual.device, table.concat(devices, ', '), advice))
     end
     ordered[position] = tensors[i]
   end
@@ -142,19 +145,23 @@ local function update(self, push)
   end
 end
 
---- Makes every queued push take effect. If an updater raises, the pushes after it stay queued.
+--- Raises unless every process is about to sum the same keys and then pull `pulled`.
 ---@param self nccl.KVStore
 ---@param name string the public function
-local function flush(self, name)
-  local queue = self.queue
-  table.sort(queue, goesLater)
-  -- Every sum starts before any updater runs, so that owners update side by side.
-  for i = #queue, 1, -1 do
-    local push = queue[i]
-    if not push.work then
-      push.work = replicas.launched(name, select(2, self.comm:reduce(push.tensor, nil, true, push.entry.owner)))
-    end
+---@param pulled? nccl.KVStore.Entry
+local function compare(self, name, pulled)
+  local digest = pulled and pulled.digest or 0
+  for _, push in ipairs(self.queue) do
+    digest = push.work and digest or replicas.digest(('%.0f'):format(push.entry.digest), digest)
   end
+  local problem = 'another process is not %s, or has other pushes or priorities before it'
+  self.here:agree(name, digest, problem:format(pulled and 'pulling key ' .. errors.show(pulled.key) or 'calling sync'))
+end
+
+--- Hands each sum to its owner. If an updater raises, the pushes after it stay queued.
+---@param self nccl.KVStore
+local function apply(self)
+  local queue = self.queue
   for i = #queue, 1, -1 do
     local push = table.remove(queue, i)
     -- A sum that failed must not reach the value.
@@ -170,12 +177,45 @@ local function flush(self, name)
   end
 end
 
+--- Makes every queued push take effect, or raises on every process.
+---@param self nccl.KVStore
+---@param name string the public function
+---@param pulled? nccl.KVStore.Entry
+local function flush(self, name, pulled)
+  local queue, rank = self.queue, self.here.rank
+  table.sort(queue, goesLater)
+  if not rank then
+    apply(self)
+    return
+  end
+  compare(self, name, pulled)
+  if #queue == 0 and not self.behind then
+    return
+  end
+  -- Every sum starts before any updater runs, so that owners update side by side.
+  for i = #queue, 1, -1 do
+    local push = queue[i]
+    push.work = push.work or select(2, self.comm:reduce(push.tensor, nil, true, push.entry.owner))
+  end
+  local applied, failure = pcall(apply, self)
+  -- Unless they are told, the others go on to a broadcast that this rank never joins.
+  local told, failed = pcall(self.comm.allReduce, self.comm, applied and 0 or rank, nil, { op = 'max' })
+  self.behind = failed ~= 0
+  if not applied then
+    error(failure, 0)
+  elseif not told then
+    error(failed, 0)
+  elseif failed ~= 0 then
+    errors.raise(name, ('the updater raised an error on rank %d'):format(failed), 'mismatch')
+  end
+end
+
 ---@param self nccl.KVStore
 ---@param name string the public function
 ---@param entry nccl.KVStore.Entry
 ---@param outputs nccl.Tensor[]
 local function deliver(self, name, entry, outputs)
-  flush(self, name)
+  flush(self, name, entry)
   if entry.value then
     nccl.copy(outputs[self.here:position(entry.owner)], entry.value)
   end
@@ -198,17 +238,23 @@ function KVStore:init(key, tensor)
   for rank, bytes in ipairs(self.load) do
     owner = bytes < self.load[owner] and rank or owner
   end
+  local spelling = type(key) == 'string' and errors.show(key) or ('%.17g'):format(key)
+  local described = ('key %s as %s of shape {%s}'):format(spelling, like.dtype, table.concat(like.shape, ', '))
+  local digest = replicas.digest(described)
+  local problem = 'another process is not adding %s: all need one order, which pairs does not give'
+  self.here:agree(name, digest, problem:format(described))
   local position = self.here:position(owner)
   local value = allocate(like, self.here.devices[position or 1])
   nccl.copy(value, tensor)
   if self.here.rank then
-    replicas.launched(name, select(2, self.comm:bcast(value, true, 1))):wait()
+    self.comm:bcast(value, false, 1)
   end
   if not position then
     value:free()
   end
   self.calls, self.load[owner] = self.calls + 1, self.load[owner] + like.bytes
-  self.entries[key] = { key = key, order = self.calls, owner = owner, layout = like, value = position and value }
+  self.entries[key] =
+    { key = key, order = self.calls, digest = digest, owner = owner, layout = like, value = position and value }
 end
 
 --- Sums `tensors`, as they are now, onto the key's owner, and hands the sum to the updater there. It takes effect by
@@ -293,7 +339,8 @@ local function new(comm)
   for rank = 1, comm:size() do
     load[rank] = 0
   end
-  local store = { comm = comm, here = here, entries = {}, load = load, queue = {}, calls = 0, updating = false }
+  local store =
+    { comm = comm, here = here, entries = {}, load = load, queue = {}, calls = 0, updating = false, behind = false }
   return setmetatable(store, metatable)
 end
 

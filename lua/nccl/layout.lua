@@ -60,4 +60,28 @@ function layout.match(name, fields, what, actual, other, expected)
   end
 end
 
+--- Raises if two of `tensors` share a byte.
+---@param name string the public function
+---@param tensors { what: string, tensor: nccl.Tensor, bytes: integer }[]
+function layout.checkApart(name, tensors)
+  local ranges = {}
+  for order, one in ipairs(tensors) do
+    if one.bytes > 0 then
+      -- Printing is the only way to a light userdata's address.
+      local first = assert(tonumber(tostring(one.tensor:data()):match('0x%x+$')))
+      ranges[#ranges + 1] = { first = first, stop = first + one.bytes, order = order }
+    end
+  end
+  table.sort(ranges, function(a, b)
+    return a.first < b.first or a.first == b.first and a.order < b.order
+  end)
+  for i = 2, #ranges do
+    if ranges[i].first < ranges[i - 1].stop then
+      local lower, upper = tensors[ranges[i - 1].order], tensors[ranges[i].order]
+      local relation = rawequal(lower.tensor, upper.tensor) and 'is the same tensor as' or 'shares memory with'
+      errors.raise(name, ('%s %s %s: list it once'):format(upper.what, relation, lower.what))
+    end
+  end
+end
+
 return layout

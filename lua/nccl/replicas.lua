@@ -7,6 +7,7 @@ local layout = require 'nccl.layout'
 
 ---@class (exact) nccl.Replicas
 ---@field devices integer[] one for each rank that is here
+---@field comm nccl.Communicator
 ---@field rank? integer this process's, if there is a process per rank
 ---@field private __index nccl.Replicas
 local Replicas = {}
@@ -52,7 +53,38 @@ function Replicas:position(rank)
   return rank == self.rank and 1 or nil
 end
 
+--- What to add to an error about a tensor that is on `device`, where no rank is.
+---@param device integer
+---@return string
+function Replicas:advice(device)
+  return self.rank and device == 0 and ": for host tensors, use nccl.init{device='cpu'}" or ''
+end
+
+--- Raises on every process unless all of them give the same `digest`. A transport compares counts at most, so it
+--- would mix up two tensors of one size.
+---@param name string the public function
+---@param digest integer from `replicas.digest`
+---@param problem string
+function Replicas:agree(name, digest, problem)
+  -- The sum is exact, and with digests that differ it is all but impossible that one of them is the mean.
+  if self.rank and self.comm:allReduce(digest) ~= digest * self.comm:size() then
+    errors.raise(name, problem, 'mismatch')
+  end
+end
+
 local replicas = {}
+
+--- A hash below 2^31 of `text` and what came before it, the same on every Lua.
+---@param text string
+---@param before? integer
+---@return integer
+function replicas.digest(text, before)
+  local digest = before or 1
+  for i = 1, #text do
+    digest = (digest + text:byte(i)) * 1000003 % 2147483647
+  end
+  return digest
+end
 
 ---@param name string the public function
 ---@param comm any
@@ -63,7 +95,7 @@ function replicas.of(name, comm)
   end
   local devices = comm:devices()
   local isProcess, rank = pcall(comm.rank, comm)
-  return setmetatable({ devices = devices, rank = isProcess and rank or nil }, Replicas)
+  return setmetatable({ comm = comm, devices = devices, rank = isProcess and rank or nil }, Replicas)
 end
 
 --- Raises for a method that was called with a dot.

@@ -14,6 +14,9 @@ local SCENARIOS = {
   { 'average', 'buckets average by default' },
   { 'initial', "rank 1's initial value wins, whoever owns the key" },
   { 'pushes', 'pushes made in any order are applied on the owner alone, by priority' },
+  { 'gradients', 'gradients listed in another order are an error on every rank' },
+  { 'keys', 'keys added, pushed or pulled out of step are an error on every rank, and lose nothing' },
+  { 'updater', "an updater's error reaches every rank, and the store goes on" },
 }
 
 for place, device in pairs { ['numbered devices'] = false, ['host tensors'] = 'cpu' } do

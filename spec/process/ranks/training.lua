@@ -3,6 +3,7 @@
 local nccl = require 'nccl'
 
 local core = require 'nccl.core'
+local raises = require 'spec.support.raises'
 local replicas = require 'spec.support.replicas'
 local shell = require 'spec.support.shell'
 
@@ -153,4 +154,59 @@ scenario('pushes', function()
   assert(#owned > 0 and table.concat(updated, ' ') == table.concat(owned, ' '))
   store:setUpdater(nil)
   holds(store:pushPull(2, own(COUNTS[2])), 'sum', COUNTS[2])
+end)
+
+scenario('gradients', function()
+  local buckets = nccl.Buckets(comm, rank == 2 and { own(3), own(4) } or { own(4), own(3) })
+  for _ = 1, 2 do
+    raises(function()
+      buckets:wait()
+    end, 'mismatch', 'buckets:wait', 'different gradients')
+  end
+end)
+
+--- A store of zeros in which the keys 1 and `size + 1` have the same size and owner.
+local function twins()
+  local store = nccl.KVStore(comm)
+  for key = 1, size + 1 do
+    store:init(key, nccl.zeros(7, { device = device }))
+  end
+  return store, 1, size + 1
+end
+
+scenario('keys', function()
+  local store, first, second = twins()
+  local mine, theirs = rank == 2 and first or second, rank == 2 and second or first
+  raises(function()
+    store:init(rank == 2 and 'a' or 'b', own(7))
+  end, 'mismatch', 'store:init', 'float32 of shape {7}')
+  raises(function()
+    store:init('a', own(6):view(rank == 2 and 2 or 3, -1))
+  end, 'mismatch', "key 'a'")
+  raises(function()
+    store:pull(mine, own(7))
+  end, 'mismatch', 'store:pull', 'pulling key ' .. mine)
+  store:push(mine, own(7, mine))
+  raises(function()
+    store:sync()
+  end, 'mismatch', 'store:sync', 'other pushes')
+  store:push(theirs, own(7, theirs))
+  holds(store:pull(first, own(7)), 'sum', 7, first)
+  holds(store:pull(second, own(7)), 'sum', 7, second)
+end)
+
+scenario('updater', function()
+  local store, first, second = twins()
+  store:setUpdater(function(key, summed, stored)
+    assert(key == second, 'not finite')
+    stored:add(summed)
+  end)
+  store:push(first, own(7))
+  store:push(second, own(7))
+  local output = own(7)
+  local pulled, message = pcall(store.pull, store, first, output)
+  assert(not pulled and message:find(rank == 1 and 'not finite' or 'the updater raised an error on rank 1'), message)
+  assert(output:equal(own(7)))
+  holds(store:pull(second, output), 'sum', 7)
+  assert(store:pull(first, output):norm() == 0)
 end)
