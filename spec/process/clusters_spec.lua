@@ -17,15 +17,7 @@ local function slurm(step, task)
 end
 
 describe('a job', function()
-  local stage
-
-  before_each(function()
-    stage = Stage.new()
-  end)
-
-  after_each(function()
-    stage:close()
-  end)
+  local stage = Stage.between(before_each, after_each)
 
   for program, launcher in pairs { ['mpirun.openmpi'] = launchers.openMpi, ['mpirun.mpich'] = launchers.mpich } do
     it('runs under ' .. program .. ', through a wrapper script and beside another job', function()

@@ -5,15 +5,11 @@ local launchers = require 'spec.process.support.launchers'
 
 local function describeJob(title, launcher, ranks)
   describe(('%d processes under %s'):format(ranks, title), function()
-    local stage, job
+    local stage = Stage.between(lazy_setup, lazy_teardown)
+    local job
 
     lazy_setup(function()
-      stage = Stage.new()
       job = stage:start(launcher(ranks, { 'spec/process/ranks/checks.lua', ranks }), { SPEC_FOLDER = stage.folder })
-    end)
-
-    lazy_teardown(function()
-      stage:close()
     end)
 
     for _, check in ipairs(checks) do

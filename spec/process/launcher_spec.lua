@@ -25,7 +25,7 @@ local function sortedLines(text)
 end
 
 describe('lua-nccl run', function()
-  local stage
+  local stage = Stage.between(before_each, after_each)
 
   local function launch(ranks, source, options, arguments)
     return stage:start(
@@ -44,14 +44,6 @@ describe('lua-nccl run', function()
       Stage.awaitState(pid, states)
     end
   end
-
-  before_each(function()
-    stage = Stage.new()
-  end)
-
-  after_each(function()
-    stage:close()
-  end)
 
   it("sets torchrun's variables and uses its own interpreter", function()
     local job = launch(

@@ -21,15 +21,7 @@ local LOOP = [[
 ]]
 
 describe('a job', function()
-  local stage
-
-  before_each(function()
-    stage = Stage.new()
-  end)
-
-  after_each(function()
-    stage:close()
-  end)
+  local stage = Stage.between(before_each, after_each)
 
   it('times out in init, naming the rank that never starts', function()
     local script = stage:script [[

@@ -19,15 +19,7 @@ local function onCpu(env)
 end
 
 describe('a job', function()
-  local stage
-
-  before_each(function()
-    stage = Stage.new()
-  end)
-
-  after_each(function()
-    stage:close()
-  end)
+  local stage = Stage.between(before_each, after_each)
 
   it('is a world of one without a launcher', function()
     local expected = route.gpu and 'cuda shared-gpu' or 'cpu host'

@@ -26,10 +26,10 @@ local CALLS = [[return {
 local JOIN = [[print(select(2, pcall(function() nccl.init { timeout = tonumber(os.getenv('SPEC_TIMEOUT')) } end)))]]
 
 describe('ranks that disagree on a call #mismatch', function()
-  local stage, ranks
+  local stage = Stage.between(lazy_setup, lazy_teardown)
+  local ranks
 
   lazy_setup(function()
-    stage = Stage.new()
     for i, case in ipairs(DISAGREEMENTS) do
       stage:script(CALLS:format(case[2], case[3]), ('case%d.lua'):format(i))
     end
@@ -50,10 +50,6 @@ describe('ranks that disagree on a call #mismatch', function()
     )
   end)
 
-  lazy_teardown(function()
-    stage:close()
-  end)
-
   for i, case in ipairs(DISAGREEMENTS) do
     it('are both told of the ' .. case[1], function()
       for _, rank in ipairs(ranks) do
@@ -72,15 +68,7 @@ describe('ranks that disagree on a call #mismatch', function()
 end)
 
 describe('a job', function()
-  local stage
-
-  before_each(function()
-    stage = Stage.new()
-  end)
-
-  after_each(function()
-    stage:close()
-  end)
+  local stage = Stage.between(before_each, after_each)
 
   it('shows both calls without check too, on GPUs when they time out #mismatch', function()
     local ranks = stage:ranks(

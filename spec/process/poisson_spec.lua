@@ -4,7 +4,7 @@ local launchers = require 'spec.process.support.launchers'
 local route = require 'spec.support.route'
 
 describe('examples/poisson.lua', function()
-  local stage
+  local stage = Stage.between(before_each, after_each)
 
   local function start(ranks, points, env)
     return stage:start(launchers.own(ranks, { 'examples/poisson.lua', points }), env)
@@ -18,14 +18,6 @@ describe('examples/poisson.lua', function()
   local function onCpu(points)
     return answer(start(1, points, { LUA_NCCL_BACKEND = 'cpu' }):finish())
   end
-
-  before_each(function()
-    stage = Stage.new()
-  end)
-
-  after_each(function()
-    stage:close()
-  end)
 
   it('approaches the exact solution with the square of the spacing', function()
     local _, coarse = onCpu(31)

@@ -21,15 +21,7 @@ local function pytorchsNccl()
 end
 
 describe('under #torchrun', function()
-  local stage
-
-  before_each(function()
-    stage = Stage.new()
-  end)
-
-  after_each(function()
-    stage:close()
-  end)
+  local stage = Stage.between(before_each, after_each)
 
   it("a restarted job meets afresh, though the store still holds the last attempt's keys", function()
     local script = stage:script [[

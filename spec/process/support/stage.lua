@@ -76,10 +76,26 @@ end
 local Stage = {}
 Stage.__index = Stage
 
-function Stage.new()
-  local folder, remove = shell.folder()
-  local self = setmetatable({ folder = folder, remove = remove, temp = folder .. '/tmp', processes = {} }, Stage)
+local function open(self)
+  self.folder, self.remove = shell.folder()
+  self.temp, self.processes = self.folder .. '/tmp', {}
   shell.output { 'mkdir', self.temp }
+  return self
+end
+
+function Stage.new()
+  return open(setmetatable({}, Stage))
+end
+
+--- A stage that is opened and closed by two of busted's hooks, such as `before_each` and `after_each`.
+function Stage.between(before, after)
+  local self = setmetatable({}, Stage)
+  before(function()
+    open(self)
+  end)
+  after(function()
+    self:close()
+  end)
   return self
 end
 
