@@ -7,24 +7,71 @@ enum Op { SUM, PROD, MIN, MAX, AVG };
 // The layouts of src/device/cuda/transfer.rs. Headers fill `words` from the front, addresses from the back.
 struct Header {
   uint64 count;
-  uint32 first_block;
+  uint32 first_tile;
   uint8 source_at, sources, target_at, targets;
 };
 struct Table {
-  uint32 transfers, op;
+  uint32 tiles;
+  unsigned short transfers, op;
   uint64 skewed;
   uint64 words[254];
 };
 
 constexpr int DEPTH = 2;
 
-DEVICE Header header(const Table &table, uint32 index) {
-  uint64 packed = table.words[2 * index + 1];
-  return {table.words[2 * index], (uint32)packed, (uint8)(packed >> 32), (uint8)(packed >> 40), (uint8)(packed >> 48),
-          (uint8)(packed >> 56)};
+// Out of line, since a division is many instructions and every one of them is compiled at first use.
+__device__ __noinline__ Wide mean(Wide total, uint32 ranks) { return total / (Wide)ranks; }
+
+// Four 8-bit elements in one register. Apart, they would take too many registers to keep memory busy.
+struct Quad {
+  uint32 bits;
+};
+constexpr bool SIGNED = Wide(-1) < Wide(0);
+DEVICE Quad plus(Quad a, Quad b) { return {__vadd4(a.bits, b.bits)}; }
+DEVICE Quad least(Quad a, Quad b) { return {SIGNED ? __vmins4(a.bits, b.bits) : __vminu4(a.bits, b.bits)}; }
+DEVICE Quad greatest(Quad a, Quad b) { return {SIGNED ? __vmaxs4(a.bits, b.bits) : __vmaxu4(a.bits, b.bits)}; }
+DEVICE Quad times(Quad a, Quad b) {
+  uint32 bits = 0;
+#pragma unroll
+  for (int at = 0; at < 32; at += 8) bits |= (a.bits >> at) * (b.bits >> at) % 256 << at;
+  return {bits};
+}
+__device__ __noinline__ Quad mean(Quad total, uint32 ranks) {
+  uint32 bits = 0;
+#pragma unroll 1
+  for (int at = 0; at < 32; at += 8) bits |= (uint8)((int32)(Wide)(total.bits >> at) / (int32)ranks) << at;
+  return {bits};
 }
 
-template <int N> DEVICE void combine(Wide (&total)[N], const Wide (&next)[N], uint32 op) {
+// What a thread holds of one buffer while it combines.
+template <bool BYTES> struct Registers {
+  Wide values[DEPTH * LANES];
+  DEVICE void unpack(const Vector (&packed)[DEPTH]) {
+#pragma unroll
+    for (int i = 0; i < DEPTH * LANES; i++) values[i] = widen(packed[i / LANES].lanes[i % LANES]);
+  }
+  DEVICE void pack(Vector (&packed)[DEPTH]) const {
+#pragma unroll
+    for (int i = 0; i < DEPTH * LANES; i++) packed[i / LANES].lanes[i % LANES] = narrow<T>(values[i]);
+  }
+};
+template <> struct Registers<true> {
+  Quad values[DEPTH * 4];
+  DEVICE void unpack(const Vector (&packed)[DEPTH]) {
+#pragma unroll
+    for (int i = 0; i < DEPTH; i++) {
+      const uint4 w = packed[i].words;
+      values[4 * i] = {w.x}, values[4 * i + 1] = {w.y}, values[4 * i + 2] = {w.z}, values[4 * i + 3] = {w.w};
+    }
+  }
+  DEVICE void pack(Vector (&packed)[DEPTH]) const {
+#pragma unroll
+    for (int i = 0; i < DEPTH; i++)
+      packed[i].words = {values[4 * i].bits, values[4 * i + 1].bits, values[4 * i + 2].bits, values[4 * i + 3].bits};
+  }
+};
+
+template <class V, int N> DEVICE void combine(V (&total)[N], const V (&next)[N], uint32 op) {
 #define EACH(F) _Pragma("unroll") for (int i = 0; i < N; i++) total[i] = F(total[i], next[i])
   if (op == SUM || op == AVG) {
     EACH(plus);
@@ -37,66 +84,73 @@ template <int N> DEVICE void combine(Wide (&total)[N], const Wide (&next)[N], ui
   }
 }
 
-// Out of line, since a division is many instructions and every one of them is compiled at first use.
-__device__ __noinline__ Wide mean(Wide total, uint32 ranks) { return total / (Wide)ranks; }
-
-DEVICE void unpack(Wide (&wide)[DEPTH * LANES], const Vector (&packed)[DEPTH]) {
+template <class V, int N> DEVICE void average(V (&total)[N], uint32 ranks) {
 #pragma unroll
-  for (int i = 0; i < DEPTH * LANES; i++) wide[i] = widen(packed[i / LANES].lanes[i % LANES]);
+  for (int i = 0; i < N; i++) total[i] = mean(total[i], ranks);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) run(const Table table) {
-  uint32 index = 0;
-  for (uint32 end = table.transfers; end - index > 1;) {
-    uint32 middle = (index + end) / 2;
-    if ((uint32)table.words[2 * middle + 1] <= blockIdx.x) index = middle;
-    else end = middle;
-  }
-  const Header job = header(table, index);
 #define SOURCE(s) ((const T *)table.words[job.source_at + (s)])
 #define TARGET(t) ((T *)table.words[job.target_at + (t)])
-  const Span<DEPTH> span(TARGET(0), job.count, table.skewed >> index & 1);
-  const uint32 block = blockIdx.x - job.first_block;
 
-  if (warp_of(block) < span.runs) {
-    const uint64 at = span.start(warp_of(block));
-    Vector data[DEPTH];
-    load(data, SOURCE(0) + at);
-    if (job.sources > 1) {
-      Wide total[DEPTH * LANES], next[DEPTH * LANES];
-      Vector ahead[DEPTH];
-      load(ahead, SOURCE(1) + at);
-      unpack(total, data);
+DEVICE void run_vectors(const Table &table, const Header &job, uint64 at, bool skewed) {
+  Vector data[DEPTH];
+  load(data, SOURCE(0) + at);
+  if (job.sources > 1) {
+    Registers<sizeof(T) == 1> total, next;
+    Vector ahead[DEPTH];
+    load(ahead, SOURCE(1) + at);
+    total.unpack(data);
 #pragma unroll 1
-      for (uint32 s = 2; s <= job.sources; s++) {
-        unpack(next, ahead);
-        if (s < job.sources) load(ahead, SOURCE(s) + at);
-        combine(total, next, table.op);
-      }
-      if (table.op == AVG) {
-#pragma unroll
-        for (int i = 0; i < DEPTH * LANES; i++) total[i] = mean(total[i], job.sources);
-      }
-#pragma unroll
-      for (int i = 0; i < DEPTH * LANES; i++) data[i / LANES].lanes[i % LANES] = narrow<T>(total[i]);
+    for (uint32 s = 2; s <= job.sources; s++) {
+      next.unpack(ahead);
+      if (s < job.sources) load(ahead, SOURCE(s) + at);
+      combine(total.values, next.values, table.op);
     }
-#pragma unroll 1
-    for (uint32 t = 0; t < job.targets; t++) store(TARGET(t) + at, data);
+    if (table.op == AVG) average(total.values, job.sources);
+    total.pack(data);
   }
+  // A fan-out is nearly all writes, which reach memory sooner if the cache lets them go first.
+  const bool streamed = !skewed && job.targets > job.sources;
+#pragma unroll 1
+  for (uint32 t = 0; t < job.targets; t++) {
+    if (streamed) stream(TARGET(t) + at, data);
+    else store(TARGET(t) + at, data);
+  }
+}
 
-  if (block == 0) {
+DEVICE void run_element(const Table &table, const Header &job, uint64 at) {
+  T value = SOURCE(0)[at];
+  if (job.sources > 1) {
+    Wide total[1] = {widen(value)};
 #pragma unroll 1
-    for (uint32 i = threadIdx.x; i < span.edges(); i += THREADS) {
-      const uint64 at = span.edge(i);
-      T value = SOURCE(0)[at];
-      if (job.sources > 1) {
-        Wide total[1] = {widen(value)};
+    for (uint32 s = 1; s < job.sources; s++) combine(total, {widen(SOURCE(s)[at])}, table.op);
+    if (table.op == AVG) average(total, job.sources);
+    value = narrow<T>(total[0]);
+  }
 #pragma unroll 1
-        for (uint32 s = 1; s < job.sources; s++) combine(total, {widen(SOURCE(s)[at])}, table.op);
-        value = narrow<T>(table.op == AVG ? mean(total[0], job.sources) : total[0]);
-      }
+  for (uint32 t = 0; t < job.targets; t++) TARGET(t)[at] = value;
+}
+
+// A tile is one block's worth of a transfer. With fewer blocks than tiles, the GPU keeps room for other kernels.
+extern "C" __global__ void __launch_bounds__(THREADS) run(const Table table) {
 #pragma unroll 1
-      for (uint32 t = 0; t < job.targets; t++) TARGET(t)[at] = value;
+  for (uint32 tile = blockIdx.x; tile < table.tiles; tile += gridDim.x) {
+    uint32 index = 0;
+    for (uint32 end = table.transfers; end - index > 1;) {
+      uint32 middle = (index + end) / 2;
+      if ((uint32)table.words[2 * middle + 1] <= tile) index = middle;
+      else end = middle;
+    }
+    const uint64 packed = table.words[2 * index + 1];
+    const Header job = {table.words[2 * index], (uint32)packed,        (uint8)(packed >> 32),
+                        (uint8)(packed >> 40),  (uint8)(packed >> 48), (uint8)(packed >> 56)};
+    const bool skewed = table.skewed >> index & 1;
+    const Span<DEPTH> span(TARGET(0), job.count, skewed);
+    const uint64 warp = warp_of(tile - job.first_tile);
+    if (warp < span.runs) run_vectors(table, job, span.start(warp), skewed);
+    if (tile == job.first_tile) {
+#pragma unroll 1
+      for (uint32 i = threadIdx.x; i < span.edges(); i += THREADS) run_element(table, job, span.edge(i));
     }
   }
 }

@@ -81,6 +81,12 @@ template <int N> DEVICE void store(T *to, const Vector (&in)[N]) {
   }
 }
 
+// `store` at an aligned address, for lines that will not be read again soon.
+template <int N> DEVICE void stream(T *to, const Vector (&in)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; i++) __stcs((uint4 *)to + i * 32, in[i].words);
+}
+
 // Splits a buffer into a body, which warps take in runs of N vectors a thread, and the edges around it.
 // The body starts on a cache line of `anchor`. `skewed` says whether any other buffer is off by part of a vector.
 template <int N> struct Span {

@@ -11,6 +11,7 @@ mod handoff;
 pub mod launcher;
 pub mod rendezvous;
 pub mod settings;
+mod stopwatch;
 pub mod tensor;
 pub mod transport;
 

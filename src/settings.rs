@@ -116,7 +116,7 @@ pub fn configure(wanted: Settings) -> Result<()> {
         match &wanted {
             Some(new) if fixed && wanted != old => refuse!(
                 "{key} is already {} and cannot become {}: configure before the first use of a device",
-                old.as_ref().map_or("unset".into(), &show),
+                old.as_ref().map_or("the default".into(), &show),
                 show(new)
             ),
             _ => Ok(wanted.or(old)),

@@ -18,16 +18,18 @@ local function shown(size, longest)
   return indexes
 end
 
---- An element as a number or, for a 64-bit integer that this Lua has no number for, as digits.
----@param row nccl.Tensor
+--- An element as a number or, for a 64-bit integer that this Lua may have no number for, as digits.
+---@param flat nccl.Tensor
 ---@param index integer
 ---@return number|string
-local function element(row, index)
-  local dtype = row:dtype()
+local function element(flat, index)
+  local dtype = flat:dtype()
   if dtype ~= 'int64' and dtype ~= 'uint64' then
-    return row[index] --[[@as number]]
+    return flat[index] --[[@as number]]
   end
-  local bytes = { row:narrow(1, index, 1):bytes():byte(1, 8) }
+  local view = flat:narrow(1, index, 1)
+  local bytes = { view:bytes():byte(1, 8) }
+  view:free()
   local negative = dtype == 'int64' and bytes[8] >= 128
   -- Seven decimal digits to a limb, lowest first. A negative number is one more than its complement.
   local limbs = { 0, 0, 0 }
@@ -60,32 +62,27 @@ local function chooseFormat(lines)
   return (least >= 1e-3 and most < 1e5) and '%.4f' or '%.4e'
 end
 
---- The cells of a matrix's rows, appended to `lines`.
----@param lines (string|(number|string)[])[]
----@param matrix nccl.Tensor
-local function addMatrix(lines, matrix)
-  for _, i in ipairs(shown(matrix:size(1), LONGEST)) do
-    local cells = {}
-    for column, j in ipairs(shown(matrix:size(2), LONGEST)) do
-      cells[column] = (i == GAP or j == GAP) and GAP
-        or element(matrix:select(1, i --[[@as integer]]), j --[[@as integer]])
-    end
-    lines[#lines + 1] = cells
-  end
-end
-
 --- The tensor's rows as lists of cells, and the headings between its matrices as strings.
----@param tensor nccl.Tensor
+---@param flat nccl.Tensor
 ---@param sizes integer[]
 ---@return (string|(number|string)[])[]
-local function collect(tensor, sizes)
-  local lines = {}
+local function collect(flat, sizes)
+  local lines, rows, columns = {}, sizes[math.max(#sizes - 1, 1)] or 1, #sizes > 1 and sizes[#sizes] or 1
+  ---@param matrix integer
+  local function addMatrix(matrix)
+    for _, i in ipairs(shown(rows, LONGEST)) do
+      local cells = {}
+      for column, j in ipairs(shown(columns, LONGEST)) do
+        cells[column] = (i == GAP or j == GAP) and GAP or element(flat, ((matrix - 1) * rows + i - 1) * columns + j)
+      end
+      lines[#lines + 1] = cells
+    end
+  end
   if #sizes <= 2 then
-    addMatrix(lines, tensor:view(sizes[1] or 1, sizes[2] or 1))
+    addMatrix(1)
     return lines
   end
-  local matrices = tensor:view(-1, sizes[#sizes - 1], sizes[#sizes])
-  for position, index in ipairs(shown(matrices:size(1), MOST_MATRICES)) do
+  for position, index in ipairs(shown(math.floor(flat:nElement() / (rows * columns)), MOST_MATRICES)) do
     lines[#lines + 1] = position > 1 and '' or nil
     if type(index) == 'string' then
       lines[#lines + 1] = GAP
@@ -95,7 +92,7 @@ local function collect(tensor, sizes)
         heading, rest = ('%.0f,%s'):format(rest % sizes[d] + 1, heading), math.floor(rest / sizes[d])
       end
       lines[#lines + 1] = '(' .. heading
-      addMatrix(lines, matrices:select(1, index))
+      addMatrix(index)
     end
   end
   return lines
@@ -107,7 +104,10 @@ return function(tensor)
   local sizes, names =
     tensor:size(), --[[@as integer[] ]]
     {}
-  local lines = tensor:nElement() > 0 and collect(tensor, sizes) or {}
+  local flat = tensor:view(tensor:nElement())
+  local lines = tensor:nElement() > 0 and collect(flat, sizes) or {}
+  -- A view that waited for the collector would keep the memory after `free`.
+  flat:free()
   local format, width = chooseFormat(lines), 0
   for _, line in ipairs(lines) do
     for column, value in ipairs(type(line) == 'table' and line or {}) do

@@ -39,6 +39,7 @@ pub struct Checked {
 }
 
 /// Checks what a list of inputs must satisfy whatever the collective, and gives its devices.
+#[inline]
 pub fn check_inputs(inputs: &[Option<Tensor>], name: &str) -> Result<SmallVec<[Device; 8]>> {
     let mut devices = SmallVec::<[Device; 8]>::new();
     for (index, input) in inputs.iter().enumerate() {
@@ -83,6 +84,7 @@ impl Checker<'_> {
         match self.request.kind {
             _ if self.request.outputs.is_none() => self.input_name(index),
             kind if kind == Kind::Gather || !self.ranks.listed => "output".into(),
+            Kind::Reduce => format!("the root's output, outputs[{}],", index + 1),
             _ => format!("outputs[{}]", index + 1),
         }
     }
@@ -117,6 +119,7 @@ impl Checker<'_> {
     }
 
     /// Checks a given output, and gives its buffer as it will be.
+    #[inline]
     fn output(
         &self,
         index: usize,
@@ -133,7 +136,21 @@ impl Checker<'_> {
             refuse!("{} is {} but {} is {}", name(), output.dtype(), self.input_name(at), model.dtype());
         } else if output.count() == count {
             return Ok(output.buffer());
-        } else if output.count() > 0 {
+        }
+        self.resized(index, output, (at, model), count, resizes)
+    }
+
+    #[cold]
+    fn resized(
+        &self,
+        index: usize,
+        output: &Tensor,
+        (at, model): (usize, &Tensor),
+        count: usize,
+        resizes: &mut Vec<Resize>,
+    ) -> Result<Buffer> {
+        let (name, outputs) = (|| self.output_name(index), self.request.outputs.unwrap_or_default());
+        if output.count() > 0 {
             let (has, input) = (output.count(), self.input_name(at));
             refuse!("{} has {has} elements but needs {count}, since {input} has {}", name(), model.count());
         } else if self.request.inputs.iter().chain(outputs).flatten().filter(|t| t.shares_storage(output)).count() > 1 {
@@ -156,9 +173,13 @@ impl Checker<'_> {
     }
 
     #[inline]
-    fn overlaps(&self, operands: &[Operands]) -> Result<()> {
+    fn overlaps(&self, call: &Call) -> Result<()> {
+        let operands = &call.ranks[..];
+        // What we allocate on two devices is apart.
+        let apart = operands.len() == 1 || (self.ranks.devices[0].number() > 0 && call.is_plain());
         for (index, output) in operands.iter().enumerate().filter_map(|(i, rank)| Some((i, rank.output.as_ref()?))) {
-            for (other, rank) in operands.iter().enumerate() {
+            for other in if apart { index..index + 1 } else { 0..operands.len() } {
+                let rank = &operands[other];
                 let input = rank.input.as_ref().filter(|input| input.overlaps(output));
                 if input.is_some_and(|input| other != index || !self.is_in_place(index, input, output)) {
                     let rule = match self.request.kind {
@@ -229,5 +250,6 @@ pub fn check(request: &Request, ranks: &Ranks) -> Result<Checked> {
         };
         checked.call.ranks.push(Operands { input, output });
     }
-    checker.overlaps(&checked.call.ranks).map(|()| checked)
+    checker.overlaps(&checked.call)?;
+    Ok(checked)
 }

@@ -20,10 +20,21 @@ pub struct Operands {
 }
 
 impl Operands {
+    /// Writing covers reading, so a call in place has one use.
     #[inline]
     pub fn uses(&self) -> impl Iterator<Item = Use<'_>> + Clone {
-        let input = self.input.iter().map(|buffer| (buffer, Access::Read));
-        input.chain(self.output.iter().map(|buffer| (buffer, Access::Write)))
+        let input = self
+            .input
+            .as_ref()
+            .filter(|input| self.output.as_ref().is_none_or(|output| output.range() != input.range()));
+        let input = input.map(|buffer| (buffer, Access::Read));
+        input.into_iter().chain(self.output.as_ref().map(|buffer| (buffer, Access::Write)))
+    }
+
+    #[inline]
+    fn is_plain(&self) -> bool {
+        let is_plain = |buffer: &Option<Buffer>| buffer.as_ref().is_none_or(|buffer| buffer.memory().is_plain());
+        is_plain(&self.input) && is_plain(&self.output)
     }
 
     /// The input's and the output's address, with 0 for one that is absent.
@@ -46,6 +57,19 @@ impl Call {
     #[inline]
     pub fn uses(&self) -> impl Iterator<Item = Use<'_>> + Clone {
         self.ranks.iter().flat_map(Operands::uses)
+    }
+
+    /// For a call whose ranks are all in this process: false if it has no elements, or one rank that works in place.
+    #[inline]
+    pub fn moves_bytes(&self) -> bool {
+        let is_idle = |(input, output)| input == output || self.signature.kind == Kind::Bcast;
+        self.signature.count > 0 && !matches!(&self.ranks[..], [alone] if is_idle(alone.addresses()))
+    }
+
+    /// Whether no buffer is foreign or in overlapped work.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        self.ranks.iter().all(Operands::is_plain)
     }
 
     #[inline]

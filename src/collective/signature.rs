@@ -7,7 +7,10 @@ use bytemuck::{Pod, Zeroable};
 use super::Kind;
 use crate::device::{DType, Op};
 use crate::error;
-use crate::error::Error;
+use crate::error::{Error, Result};
+
+/// Where the byte that [`Note::among`] sets is in a packed signature.
+const COMPANY: u32 = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Signature {
@@ -109,6 +112,30 @@ impl Note {
     #[inline]
     pub fn signature(&self) -> Signature {
         Signature::unpack(self.signature)
+    }
+
+    /// Adds how many calls its launch has: collectives, or for a send or recv, directions between the two ranks.
+    /// NCCL reorders a group and connects its peers together, so ranks that group differently may hang.
+    #[inline]
+    pub fn among(mut self, company: usize) -> Self {
+        self.signature[1] |= u64::from(company as u8) << COMPANY;
+        self
+    }
+
+    /// Errs unless a peer's call is the other side of this call of `rank`, and grouped alike.
+    #[inline]
+    pub fn check(&self, rank: usize, (peer, other): (usize, &Note)) -> Result<()> {
+        if self.signature == other.signature {
+            return Ok(());
+        }
+        let mismatch = || Self::mismatch((rank, self), (peer, other));
+        if !self.signature().matches(&other.signature()) {
+            Err(mismatch())
+        } else if (self.signature[1] >> COMPANY) as u8 != (other.signature[1] >> COMPANY) as u8 {
+            Err(error!(Mismatch, "{}, in a group of other calls: all ranks must group the same calls", mismatch()))
+        } else {
+            Ok(())
+        }
     }
 
     /// The error for two ranks whose calls do not go together.

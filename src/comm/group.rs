@@ -49,11 +49,11 @@ impl Group {
     pub fn launch(mut self, mode: Mode) -> Result<Work> {
         Claims::clear();
         if let [comm] = &self.comms[..] {
-            return launch(&[Batch { comm, calls: &self.calls }], mode);
+            return launch(&[Batch::new(comm, &self.calls)], mode);
         }
         let mut shares = vec![Vec::new(); self.comms.len()];
         self.calls.drain(..).zip(&self.owners).for_each(|(call, &owner)| shares[owner].push(call));
-        launch(&self.comms.iter().zip(&shares).map(|(comm, calls)| Batch { comm, calls }).collect::<Vec<_>>(), mode)
+        launch(&self.comms.iter().zip(&shares).map(|(comm, calls)| Batch::new(comm, calls)).collect::<Vec<_>>(), mode)
     }
 }
 

@@ -23,9 +23,22 @@ pub enum Mode {
 pub(super) struct Batch<'a> {
     pub comm: &'a Rc<Communicator>,
     pub calls: &'a [Call],
+    /// Whether no buffer is foreign or in overlapped work, which is what nearly every launch finds.
+    pub is_plain: bool,
 }
 
 impl<'a> Batch<'a> {
+    #[inline]
+    pub fn new(comm: &'a Rc<Communicator>, calls: &'a [Call]) -> Self {
+        Self { comm, calls, is_plain: calls.iter().all(Call::is_plain) }
+    }
+
+    /// Puts the devices' work behind the overlapped work that these calls conflict with.
+    #[inline]
+    pub fn acquire(self) -> Result<()> {
+        if self.is_plain { Ok(()) } else { self.uses().try_for_each(|(buffer, access)| buffer.acquire(access)) }
+    }
+
     #[inline]
     pub fn uses(self) -> impl Iterator<Item = Use<'a>> {
         self.calls.iter().flat_map(Call::uses)
@@ -33,13 +46,13 @@ impl<'a> Batch<'a> {
 
     #[inline]
     fn touches_shared_memory(self) -> bool {
-        self.uses().any(|(buffer, _)| buffer.memory().is_shared())
+        !self.is_plain && self.uses().any(|(buffer, _)| buffer.memory().is_shared())
     }
 
     /// A rank's sends to itself can only meet its own receives, so they are matched here and never hang.
     #[inline]
     fn check_own_pairs(self) -> Result<()> {
-        if self.comm.ranks.listed {
+        if !self.calls.iter().any(|call| call.signature.kind.is_paired()) {
             return Ok(());
         }
         let rank = self.comm.ranks.first;
@@ -61,10 +74,11 @@ impl Communicator {
     /// Launches one call that was checked against this communicator's ranks.
     #[inline]
     pub fn launch(self: &Rc<Self>, call: &Call, mode: Mode) -> Result<Work> {
-        launch(&[Batch { comm: self, calls: std::slice::from_ref(call) }], mode)
+        launch(&[Batch::new(self, std::slice::from_ref(call))], mode)
     }
 }
 
+#[inline]
 pub(super) fn launch(batches: &[Batch], mut mode: Mode) -> Result<Work> {
     let mut complete = mode == Mode::Blocking;
     for batch in batches {
@@ -82,7 +96,12 @@ pub(super) fn launch(batches: &[Batch], mut mode: Mode) -> Result<Work> {
         let start = if batch.comm.transport == Transport::Host { on_host::launch } else { on_gpu::launch };
         return start(batches, mode, &mut work).map(|()| work);
     }
-    // Communicators make progress together, since other ranks may have put their calls in another order.
+    launch_together(batches, mode, complete)
+}
+
+/// Communicators make progress together, since other ranks may have put their calls in another order.
+fn launch_together(batches: &[Batch], mode: Mode, complete: bool) -> Result<Work> {
+    let mut work = Work::default();
     let (host, gpu): (Vec<Batch>, Vec<Batch>) =
         batches.iter().partition(|batch| batch.comm.transport == Transport::Host);
     let mode = if complete { Mode::Queued } else { mode };

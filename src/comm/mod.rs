@@ -211,7 +211,8 @@ impl Communicator {
 
     /// Gives up queued work, and releases everything.
     pub fn abort(&self) {
-        if self.is_open() {
+        // Our own kernels wait for nobody, and run to their end.
+        if self.is_open() && self.transport != Transport::SharedGpu {
             self.resources().link.get().map(Link::catch_up);
             self.watch.fail(error!(Closed, "the communicator was aborted"));
         }
@@ -223,8 +224,8 @@ impl Communicator {
     fn release(&self) {
         let Some(resources) = self.resources.take() else { return };
         LIVE.fetch_sub(1, Relaxed);
-        // After a failure, a launch that was given up may still name the streams.
-        if self.watch.progress.failure().is_none() {
+        // A launch that was given up may still name the streams.
+        if !resources.link.get().is_some_and(Link::is_connecting) {
             // SAFETY: only launches use them, and a closed communicator makes none.
             resources.streams.take().into_iter().for_each(|stream| unsafe { stream.destroy() });
         }

@@ -6,10 +6,11 @@ use smallvec::SmallVec;
 
 use super::launch::Batch;
 use super::{Mode, Resources, Transport, Work};
+use crate::collective::Call;
 use crate::device::Fence;
 use crate::device::cuda::{self, Stream};
 use crate::error::Result;
-use crate::transport::local::{self, Transfers};
+use crate::transport::local;
 use crate::transport::nccl::{self, Link, Part};
 
 type Streams = SmallVec<[Stream; 8]>;
@@ -29,10 +30,12 @@ impl<'a> Flight<'a> {
     /// Chooses the streams, and puts them behind all that the batch must follow.
     fn prepare(batch: Batch<'a>, mode: Mode) -> Result<Self> {
         let (comm, resources) = (batch.comm, batch.comm.resources());
-        let of_devices: Streams =
-            comm.ranks.devices.iter().filter_map(|device| device.stream().transpose()).collect::<Result<_>>()?;
-        let mut streams: Streams =
-            of_devices[..if resources.link.get().is_some() { of_devices.len() } else { 1 }].into();
+        let mut of_devices = Streams::new();
+        for device in &comm.ranks.devices {
+            of_devices.push(device.stream()?.expect("a device on a GPU"));
+        }
+        let mut streams =
+            Streams::from_slice(&of_devices[..if resources.link.get().is_some() { of_devices.len() } else { 1 }]);
         // Two NCCL ranks on one stream would wait for each other.
         if mode == Mode::Overlapped || (1..streams.len()).any(|at| streams[..at].contains(&streams[at])) {
             let mut own = resources.streams.borrow_mut();
@@ -44,6 +47,9 @@ impl<'a> Flight<'a> {
         let mut ties = SmallVec::new();
         for (index, &of_device) in of_devices.iter().enumerate() {
             let stream = streams[index.min(streams.len() - 1)];
+            if batch.is_plain && stream == of_device {
+                continue;
+            }
             let uses = batch.calls.iter().flat_map(|call| call.ranks[index].uses());
             for other in uses.clone().filter_map(|(buffer, _)| buffer.memory().foreign_stream()).chain([of_device]) {
                 if other != stream && !ties.contains(&(stream, other)) {
@@ -68,7 +74,9 @@ impl<'a> Flight<'a> {
     fn conclude(&self, mode: Mode, work: &mut Work) -> Result<()> {
         let (comm, progress) = (self.batch.comm, &self.batch.comm.watch.progress);
         if mode == Mode::Blocking {
-            self.streams.iter().try_for_each(|stream| stream.synchronize())?;
+            if !self.link().map_or(Ok(false), |link| link.finishes_soon(&self.streams, self.serial))? {
+                self.streams.iter().try_for_each(|stream| stream.synchronize())?;
+            }
             progress.finished.raise(self.serial);
             progress.outcome(self.serial)?;
             comm.watch.retire(self.serial);
@@ -91,56 +99,64 @@ impl<'a> Flight<'a> {
             // Only NCCL can fail without the stream saying so.
             comm.ranks.devices.iter().filter(|_| self.link().is_some()).for_each(|device| device.queue_behind(&fence));
         }
-        work.0.push((comm.clone(), Some(fence)));
+        work.shares.push((comm.clone(), fence));
         Ok(())
     }
 }
 
 pub(super) fn launch(batches: &[Batch], mode: Mode, work: &mut Work) -> Result<()> {
-    let mut moving = SmallVec::<[(Batch, Transfers); 1]>::new();
+    let mut moving = SmallVec::<[Batch; 1]>::new();
     for &batch in batches {
-        let Batch { comm, calls } = batch;
+        let Batch { comm, calls, .. } = batch;
         if mode != Mode::Overlapped {
-            batch.uses().try_for_each(|(buffer, access)| buffer.acquire(access))?;
+            batch.acquire()?;
         }
-        if comm.transport == Transport::SharedGpu {
-            let transfers = local::transfers(calls);
-            if !transfers.is_empty() {
-                moving.push((batch, transfers));
-                continue;
-            }
-        } else if !comm.ranks.listed || calls.iter().any(|call| call.signature.count > 0) {
-            comm.connect()?;
-            moving.push((batch, Transfers::new()));
+        // NCCL's other processes count even the calls that move nothing.
+        if calls.iter().any(Call::moves_bytes) || (comm.transport == Transport::Nccl && !comm.ranks.listed) {
+            moving.push(batch);
             continue;
         }
         comm.watch.note(calls);
-        if mode == Mode::Blocking {
-            return comm.ranks.devices.iter().try_for_each(|device| device.synchronize());
+        match (&comm.ranks.devices[..], mode) {
+            (devices, Mode::Blocking) => return devices.iter().try_for_each(|device| device.synchronize()),
+            (&[device], _) if work.idle.is_none() => work.idle = Some(device),
+            (devices, _) => {
+                let streams = devices.iter().filter_map(|device| device.stream().transpose());
+                let events = streams.map(|stream| stream?.record()).collect::<Result<_>>()?;
+                work.shares.push((comm.clone(), Fence::new(&comm.watch.progress, 0, events)));
+            }
         }
-        work.0.push((comm.clone(), None));
     }
     if moving.is_empty() { Ok(()) } else { fly(&moving, mode, work) }
 }
 
-fn fly(batches: &[(Batch, Transfers)], mode: Mode, work: &mut Work) -> Result<()> {
-    let devices = &batches[0].0.comm.ranks.devices;
+#[inline(never)]
+fn fly(batches: &[Batch], mode: Mode, work: &mut Work) -> Result<()> {
+    batches.iter().try_for_each(|batch| batch.comm.connect())?;
+    let devices = &batches[0].comm.ranks.devices;
     let _context = devices[0].gpu().map(|gpu| gpu.enter()).transpose()?;
     let mut flights = SmallVec::<[Flight; 1]>::new();
-    for &(batch, _) in batches {
+    for &batch in batches {
         flights.push(Flight::prepare(batch, mode)?);
     }
+    // A check waits for its peers, so all ranks must make the checks in one order.
+    if flights.len() > 1 {
+        flights.sort_by_key(|flight| flight.link().map(|link| link.order));
+    }
     for flight in &mut flights {
-        let Batch { comm, calls } = flight.batch;
+        let Batch { comm, calls, .. } = flight.batch;
         flight.serial = comm.next_serial();
         if flight.link().is_some() { comm.watch.open(flight.serial, calls) } else { comm.watch.note(calls) }
     }
     let mut start = || {
         let mut parts = SmallVec::<[Part; 1]>::new();
-        for (flight, (Batch { comm, calls }, transfers)) in flights.iter().zip(batches) {
+        for flight in &flights {
+            let Batch { comm, calls, .. } = flight.batch;
             let Some(link) = flight.link() else {
+                let mut queue = cuda::transfer::Queue::new(flight.streams[0], mode == Mode::Overlapped);
                 // SAFETY: a checked call's buffers hold what its signature says, and their frees are ordered after this.
-                unsafe { cuda::transfer::run_all(flight.streams[0], transfers) }?;
+                local::transfers(calls, |transfer| unsafe { queue.add(transfer) })?;
+                queue.flush()?;
                 continue;
             };
             if comm.membership.as_ref().is_some_and(|membership| membership.check) {
@@ -148,11 +164,17 @@ fn fly(batches: &[(Batch, Transfers)], mode: Mode, work: &mut Work) -> Result<()
             }
             parts.push(Part { link, serial: flight.serial, calls, streams: &flight.streams });
         }
-        // SAFETY: as above.
-        unsafe { nccl::launch(&parts) }?;
+        if !parts.is_empty() {
+            // SAFETY: as above.
+            unsafe { nccl::launch(&parts) }?;
+        }
         flights.iter().try_for_each(|flight| flight.conclude(mode, work))
     };
-    // One failure spoils a whole NCCL group, so every communicator of the launch is closed.
-    start().map_err(|error| batches.iter().fold(error, |error, (batch, _)| batch.comm.fail(error)))?;
+    if let Err(error) = start() {
+        // What did start must still come before the frees of its buffers.
+        flights.iter().flat_map(|flight| &flight.ties).for_each(|&(own, other)| _ = other.follow(own));
+        // One failure spoils a whole NCCL group, so every communicator of the launch is closed.
+        return Err(batches.iter().fold(error, |error, batch| batch.comm.fail(error)));
+    }
     if mode == Mode::Blocking { devices.iter().try_for_each(|device| device.settle()) } else { Ok(()) }
 }

@@ -23,23 +23,28 @@ unsafe fn run(watch: &Watch, shm: Option<&Shm>, serial: u64, calls: &[Call]) -> 
         match shm {
             Some(shm) => shm.run(calls).map(|()| watch.retire(serial)),
             None => {
-                cpu::transfer::run_all(&local::transfers(calls));
-                Ok(())
+                let mut transfers = SmallVec::<[_; 1]>::new();
+                local::transfers(calls, |transfer| {
+                    transfers.push(transfer.clone());
+                    Ok(())
+                })
+                .map(|()| cpu::transfer::run_all(&transfers))
             }
         }
     }
 }
 
 pub(super) fn launch(batches: &[Batch], mode: Mode, work: &mut Work) -> Result<()> {
+    if let (&[batch], Mode::Blocking) = (batches, mode) {
+        batch.acquire()?;
+        batch.comm.ranks.devices.iter().try_for_each(|device| device.settle())?;
+        return run_here(batch);
+    }
     let mut queued = SmallVec::<[_; 1]>::new();
     for &batch in batches {
         let devices = &batch.comm.ranks.devices;
         if mode != Mode::Overlapped {
-            batch.uses().try_for_each(|(buffer, access)| buffer.acquire(access))?;
-        }
-        if mode == Mode::Blocking {
-            devices.iter().try_for_each(|device| device.settle())?;
-            return run_here(batch);
+            batch.acquire()?;
         }
         let mut after: Vec<_> = devices.iter().flat_map(|device| device.fences()).collect();
         after.extend(batch.uses().flat_map(|(buffer, access)| buffer.conflicts(access)));
@@ -61,14 +66,14 @@ pub(super) fn launch(batches: &[Batch], mode: Mode, work: &mut Work) -> Result<(
         } else {
             batch.comm.ranks.devices.iter().for_each(|device| device.queue_behind(&fence));
         }
-        work.0.push((batch.comm.clone(), Some(fence)));
+        work.shares.push((batch.comm.clone(), fence));
     }
     Ok(())
 }
 
 /// For calls whose bytes no queued work uses.
 #[inline]
-fn run_here(Batch { comm, calls }: Batch) -> Result<()> {
+fn run_here(Batch { comm, calls, .. }: Batch) -> Result<()> {
     let (resources, watch) = (comm.resources(), &*comm.watch);
     let Some(shm) = &resources.shm else {
         watch.note(calls);
@@ -84,7 +89,7 @@ fn run_here(Batch { comm, calls }: Batch) -> Result<()> {
     outcome
 }
 
-fn queue(Batch { comm, calls }: Batch, after: Vec<Arc<Fence>>) -> Result<Arc<Fence>> {
+fn queue(Batch { comm, calls, .. }: Batch, after: Vec<Arc<Fence>>) -> Result<Arc<Fence>> {
     let resources = comm.resources();
     let worker = match resources.worker.get() {
         Some(worker) => worker,

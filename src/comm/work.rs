@@ -7,46 +7,57 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use super::Communicator;
-use crate::device::Fence;
+use crate::device::{Device, Fence};
 use crate::error::Result;
-
-/// A communicator's share of the launch. One that queued nothing has no fence until somebody asks.
-pub(super) type Share = (Rc<Communicator>, Option<Arc<Fence>>);
+use crate::stopwatch::pause;
 
 #[derive(Default)]
-pub struct Work(pub(super) SmallVec<[Share; 1]>);
+pub struct Work {
+    /// Each communicator's share of the launch. The work keeps it alive.
+    pub(super) shares: SmallVec<[(Rc<Communicator>, Arc<Fence>); 1]>,
+    /// The device of a call that had nothing to move. Its result is complete when the device's stream has run dry,
+    /// and asking that only on demand keeps the call away from the driver.
+    pub(super) idle: Option<Device>,
+}
 
 impl Work {
     /// Whether it is known to be complete without asking anybody.
     #[inline]
     pub fn is_nothing(&self) -> bool {
-        self.0.is_empty()
+        self.holds_nothing() && self.idle.is_none()
+    }
+
+    /// Whether it may be forgotten without being dropped. That never changes back.
+    #[inline]
+    pub fn holds_nothing(&self) -> bool {
+        self.shares.is_empty() && !self.shares.spilled()
     }
 
     /// Waits for every share, even after one has failed.
     pub(super) fn complete(&mut self) -> Result<()> {
-        self.0.drain(..).map(|share| Work([share].into()).wait(None).map(drop)).fold(Ok(()), Result::and)
+        let outcome = self.shares.drain(..).map(|(_, fence)| fence.wait(None).map(drop)).fold(Ok(()), Result::and);
+        outcome.and(self.wait(None).map(drop))
     }
 
     /// Raises the launch's failure. False if `patience` runs out first.
     pub fn wait(&mut self, patience: Option<Duration>) -> Result<bool> {
-        let deadline = patience.map(|patience| Instant::now() + patience);
-        while let Some((comm, fence)) = self.0.last_mut() {
-            let fence = match fence {
-                Some(fence) => fence,
-                // The result is then complete when the devices' earlier work is.
-                None => {
-                    let streams = comm.ranks.devices.iter().filter_map(|device| device.stream().transpose());
-                    let events = streams.map(|stream| stream?.record()).collect::<Result<_>>()?;
-                    fence.insert(Fence::new(&comm.watch.progress, 0, events))
-                }
-            };
-            if !fence.wait(deadline)? {
+        let start = Instant::now();
+        while let Some((comm, fence)) = self.shares.last() {
+            if !fence.wait(patience.map(|patience| start + patience))? {
                 return Ok(false);
             }
             comm.ranks.devices.iter().filter_map(|device| device.gpu()).for_each(|gpu| gpu.reap());
-            self.0.pop();
+            self.shares.pop();
         }
+        if let Some(stream) = self.idle.map(Device::stream).transpose()?.flatten() {
+            while !stream.is_idle()? {
+                if patience.is_some_and(|patience| start.elapsed() >= patience) {
+                    return Ok(false);
+                }
+                pause(start.elapsed());
+            }
+        }
+        self.idle = None;
         Ok(true)
     }
 }

@@ -1,6 +1,6 @@
 //! Communicators with one process per rank: joining a world, and splitting it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -32,6 +32,11 @@ pub const MAX_RANKS: usize = 1 << 16;
 /// What an id of the CPU backend starts with.
 const HOST_ID: &[u8] = b"lua-nccl host id";
 
+const ONE_MACHINE: &str = "ranks in host memory must all be on one machine";
+const FOLDER_VARIABLE: &str = "LUA_NCCL_RENDEZVOUS";
+
+/// The ids that this process has joined by, each with its rank. NCCL serves an id once, so the CPU does too.
+static USED_IDS: Mutex<BTreeSet<([u8; 128], usize)>> = Mutex::new(BTreeSet::new());
 /// How many worlds of each scope this process has met, so that the next one does not read their records.
 static MEETINGS: Mutex<BTreeMap<String, u64>> = Mutex::new(BTreeMap::new());
 
@@ -84,26 +89,32 @@ impl Seat {
         let file = BoardFile::create(self.size, if library.is_some() { 0 } else { Layout::bytes(self.size) })?;
         let version = library.map(|library| library.api.version);
         let mut hello = Hello::new(self.size, Table::get()?.backend, self.membership.check, version, &file)?;
+        hello.device = self.device.number() as u32;
         if let Some(library) = library.filter(|_| self.rank == 0) {
             hello.id = library.unique_id()?.0;
         }
         Ok((hello, file))
     }
 
-    /// Takes the seat among ranks that have all said hello.
-    fn take_among(self, hellos: &[Hello], file: BoardFile, store: Option<Box<dyn Store>>) -> Result<Rc<Communicator>> {
-        let peers = Peers::join(self.rank, hellos, file, store, self.timeout)?;
+    fn join_peers(&self, hellos: &[Hello], file: BoardFile) -> Result<Peers> {
+        let twins = |&peer: &usize| peer != self.rank && hellos[peer].shares_queue(&hellos[self.rank]);
+        if let Some(twin) = (0..self.size).find(twins) {
+            refuse!(
+                "rank {} is in the same process and on {} too: each needs a device of its own",
+                twin + 1,
+                self.device
+            );
+        }
+        let peers = Peers::join(self.rank, hellos, file, self.timeout)?;
         let remote = peers.remote_ranks();
         if self.device.gpu().is_none() && !remote.is_empty() {
-            // The others must still find this rank's hello, to say the same.
-            std::thread::sleep(20 * TICK);
             return Err(error!(
                 Unavailable,
-                "ranks in host memory must all be on one machine, but {} is on another machine or in another container",
+                "{ONE_MACHINE}, but {} is on another machine or in another container",
                 name_ranks(&remote)
             ));
         }
-        self.take(Some(peers), UniqueId(hellos[0].id))
+        Ok(peers)
     }
 
     fn take(self, peers: Option<Peers>, id: UniqueId) -> Result<Rc<Communicator>> {
@@ -127,21 +138,38 @@ impl Seat {
 
     /// Meets the other ranks of `scope` through torchrun's store if there is one, else through files.
     fn meet(self, scope: String, agent: Option<&(String, u16)>) -> Result<Rc<Communicator>> {
-        let numbered = format!("{}/{scope}", MEETINGS.lock().get(&scope).unwrap_or(&0));
-        let (hello, file) = self.offer()?;
+        let earlier = MEETINGS.lock().get(&scope).copied().unwrap_or(0);
+        let (numbered, folder) = (format!("{earlier}/{scope}"), settings::variable(FOLDER_VARIABLE).map(PathBuf::from));
         let store: Box<dyn Store> = match agent {
             Some((host, port)) => Box::new(TorchStore::connect(host, *port, &numbered, self.timeout)?),
-            None => Box::new(FileStore::open(
-                settings::variable("LUA_NCCL_RENDEZVOUS").map(PathBuf::from).as_deref(),
-                &numbered,
-            )?),
+            None => Box::new(FileStore::open(folder.as_deref(), &numbered)?),
+        };
+        let (hello, file) = match self.offer() {
+            Ok(offer) => offer,
+            Err(error) => return Err(rendezvous::raise_alarm(store, self.rank, error)),
         };
         let met = rendezvous::meet(store, self.rank, &hello, self.timeout);
         // A rank that waited in vain may try again and meet a latecomer, who is at its first attempt.
         if met.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Mismatch) {
-            *MEETINGS.lock().entry(scope).or_default() += 1;
+            MEETINGS.lock().insert(scope, earlier + 1);
         }
-        met.and_then(|(hellos, store)| self.take_among(&hellos, file, Some(store)))
+        let (hellos, store) = met.map_err(|error| match error.kind() {
+            ErrorKind::Timeout if earlier > 0 => {
+                error!(
+                    Timeout,
+                    "{error}; this is world {} of its name here, so a restarted rank needs a new name on all",
+                    earlier + 1
+                )
+            }
+            _ => error,
+        })?;
+        match self.join_peers(&hellos, file) {
+            Ok(peers) => {
+                peers.keep_store(store);
+                self.take(Some(peers), UniqueId(hellos[0].id))
+            }
+            Err(error) => Err(rendezvous::raise_alarm(store, self.rank, error)),
+        }
     }
 
     fn join_torch(self, placement: &Placement) -> Result<Rc<Communicator>> {
@@ -205,6 +233,9 @@ pub fn join(options: Joining) -> Result<Rc<Communicator>> {
         };
     }
     match (options.by_id, &mut placement) {
+        (Some((id, ..)), _) if !USED_IDS.lock().insert((id.0, rank)) => {
+            refuse!("the id has been used already: each world needs a new one")
+        }
         (Some((id, ..)), _) if size > 1 && device.gpu().is_some() => match id.0.starts_with(HOST_ID) {
             true => Err(error!(Mismatch, "the id was made on backend cpu, but this rank has backend cuda")),
             false => seat.take(None, id),
@@ -216,6 +247,16 @@ pub fn join(options: Joining) -> Result<Rc<Communicator>> {
             seat.meet(format!("{hex}/{}", options.name), None)
         }
         (None, Some(placement)) if size > 1 => {
+            let here = placement.local_size.filter(|&here| here < size && !placement.agent_store);
+            if let Some(here) = here.filter(|_| settings::variable(FOLDER_VARIABLE).is_none()) {
+                let rule = match device.gpu() {
+                    Some(_) => format!(
+                        "ranks on several machines meet in a folder that all share, which {FOLDER_VARIABLE} must name"
+                    ),
+                    None => ONE_MACHINE.into(),
+                };
+                return Err(error!(Unavailable, "{rule}, and only {here} of the {size} ranks are on this machine"));
+            }
             torch_store::settle_attempt(placement, timeout)?;
             seat.meet(
                 format!("{}/{}", placement.job, options.name),
@@ -271,7 +312,9 @@ impl Communicator {
         let hellos = self.gather_records(&offer.as_ref().map_or(Hello::zeroed(), |(hello, _)| *hello), site)?;
         let hellos: Vec<_> = members.iter().map(|&rank| hellos[rank]).collect();
         seat.map(|seat| match offer {
-            Some((_, file)) => seat.take_among(&hellos, file, None),
+            Some((_, file)) => {
+                seat.join_peers(&hellos, file).and_then(|peers| seat.take(Some(peers), UniqueId(hellos[0].id)))
+            }
             None => seat.take_alone(),
         })
         .transpose()

@@ -94,6 +94,14 @@ impl Buffer {
         Ok(())
     }
 
+    /// Hands these bytes to code that we cannot make wait. All their memory counts as foreign from now on.
+    pub fn share(&self) -> Result<()> {
+        self.expose()?;
+        self.memory.share();
+        // Now this also puts the default stream behind ours.
+        self.expose()
+    }
+
     /// Readies these bytes for a use that we do not see, through their address.
     pub fn expose(&self) -> Result<()> {
         let uses = [(self, Access::Write)];
@@ -127,5 +135,6 @@ pub fn on_stream<T>(stream: Stream, uses: &[Use], queue: impl FnOnce() -> Result
     }
     others.iter().try_for_each(|&other| stream.follow(other))?;
     let result = queue();
-    others.iter().try_for_each(|other| other.follow(stream)).and(result)
+    // If the others cannot be made to wait, the host does, since the buffers are freed on their streams.
+    others.iter().try_for_each(|other| other.follow(stream)).inspect_err(|_| _ = stream.synchronize()).and(result)
 }

@@ -58,7 +58,7 @@ impl DType {
         let Some((low, high)) = self.range() else {
             return match value {
                 Scalar::Whole(whole) if whole as f64 as i128 != whole => {
-                    refuse!("is {whole}, which {self} cannot hold exactly")
+                    refuse!("is {whole}, which would be rounded on its way to {self}, since no float64 equals it")
                 }
                 _ => Ok(Scalar::Real(value.real())),
             };

@@ -2,23 +2,14 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use smallvec::SmallVec;
 
 use super::cuda::Event;
 use crate::error::{Error, Result};
 use crate::handoff::Level;
-
-/// One turn of a polling loop that has lasted `waited`. It sleeps a small share of that, so that a short
-/// wait is answered at once and a long one costs no core.
-pub fn pause(waited: Duration) {
-    if waited < Duration::from_millis(2) {
-        std::thread::yield_now();
-    } else {
-        std::thread::sleep((waited / 32).min(Duration::from_millis(1)));
-    }
-}
+use crate::stopwatch::pause;
 
 /// A communicator's launches are numbered from 1, and finish in that order. After a failure all later ones fail.
 #[derive(Default)]

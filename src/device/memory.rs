@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 use super::cuda::Stream;
-use super::{Access, Device, Fence, cpu};
+use super::{Access, Device, Fence, Hardware, cpu};
 use crate::error::Result;
 use crate::refuse;
 
@@ -39,6 +39,8 @@ pub struct Memory {
     foreign_stream: AtomicUsize,
     overlapped: Mutex<Vec<Overlapped>>,
     is_overlapped: AtomicBool,
+    /// The number of the last group that claimed any of it.
+    pub(super) claimed_by: AtomicUsize,
 }
 
 impl Memory {
@@ -52,6 +54,7 @@ impl Memory {
             foreign_stream: AtomicUsize::new(0),
             overlapped: Mutex::default(),
             is_overlapped: AtomicBool::new(false),
+            claimed_by: AtomicUsize::new(0),
         })
     }
 
@@ -79,7 +82,11 @@ impl Memory {
             } else if address.checked_add(bytes).is_none() {
                 refuse!("is {address:#x}, which cannot have {bytes} bytes after it");
             }
-            device.gpu().map_or(Ok(()), |gpu| gpu.check_range(address, bytes))?;
+            match (device.gpu(), Hardware::known().and_then(|hardware| hardware.gpus.first())) {
+                (Some(gpu), _) => gpu.check_range(address, bytes)?,
+                (None, Some(any)) => any.check_host_address(address)?,
+                (None, None) => {}
+            }
         }
         Ok(Self::with_origin(device, address, bytes, Origin::Foreign(Mutex::new(owner))))
     }
@@ -93,6 +100,12 @@ impl Memory {
     #[inline]
     pub fn is_shared(&self) -> bool {
         self.shared.load(Relaxed)
+    }
+
+    /// Whether a use needs no more order than its device's stream gives.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        !self.is_shared() && !self.is_overlapped.load(Relaxed)
     }
 
     /// From now on, treats it as foreign memory is treated.
@@ -116,9 +129,19 @@ impl Memory {
 
     pub(super) fn note_overlapped(&self, range: Range<usize>, access: Access, fence: &Arc<Fence>) {
         let mut all = self.overlapped.lock();
+        let continues = |last: &&mut Overlapped| Arc::ptr_eq(&last.fence, fence) && last.access == access;
+        // The views of one flat tensor, in either order, stay one entry.
+        if let Some(last) = all
+            .last_mut()
+            .filter(continues)
+            .filter(|last| last.range.end == range.start || last.range.start == range.end)
+        {
+            last.range = last.range.start.min(range.start)..last.range.end.max(range.end);
+            return;
+        }
         // A training loop repeats its ranges, so this alone keeps the list short without asking the driver.
         all.retain(|old| !(old.range == range && old.access <= access && fence.covers(&old.fence)));
-        if all.len() >= 64 {
+        if all.len() >= 64 && all.last().is_some_and(|last| !Arc::ptr_eq(&last.fence, fence)) {
             let settled = all.iter().take_while(|old| old.fence.is_settled()).count();
             all.drain(..settled);
         }

@@ -7,24 +7,23 @@ pub mod cuda;
 mod dtype;
 pub mod element;
 mod fence;
-mod lazy;
 mod memory;
 mod methods;
 mod ops;
 mod table;
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 
+use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
 pub use buffer::{Access, Buffer, Use, on_host, on_stream};
 pub use claims::Claims;
 use cuda::{Gpu, Stream};
 pub use dtype::{DType, Scalar};
-pub use fence::{Fence, Progress, pause};
-pub(crate) use lazy::lazily;
+pub use fence::{Fence, Progress};
 pub use memory::Memory;
 pub use ops::{Addresses, Op, Partial, Summary, Transfer, Update};
 pub use table::{Hardware, MULTI_RANK_VARIABLE, Table};
@@ -37,20 +36,20 @@ const OWN_STREAM: usize = usize::MAX;
 /// Where a GPU device's work goes.
 struct Queue {
     gpu: &'static Gpu,
-    own: Arc<OnceLock<Stream>>,
+    own: Arc<OnceCell<Stream>>,
     /// The handle that `set_stream` gave, or [`OWN_STREAM`].
     chosen: AtomicUsize,
 }
 
 impl Queue {
-    fn new(gpu: &'static Gpu, own: Arc<OnceLock<Stream>>) -> Self {
+    fn new(gpu: &'static Gpu, own: Arc<OnceCell<Stream>>) -> Self {
         Self { gpu, own, chosen: AtomicUsize::new(OWN_STREAM) }
     }
 
     #[inline]
     fn stream(&self, handle: usize) -> Result<Stream> {
         if handle == OWN_STREAM {
-            return lazily(&self.own, || Stream::create(self.gpu, false)).copied();
+            return self.own.get_or_try_init(|| Stream::create(self.gpu, false)).copied();
         }
         // SAFETY: the caller of `set_stream` keeps it alive.
         Ok(unsafe { Stream::from_handle(self.gpu, handle) })

@@ -1,9 +1,11 @@
 //! The process's devices: which backend there is, and how devices are dealt over its GPUs.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+
+use once_cell::sync::OnceCell;
 
 use super::cuda::{self, Gpu, Probe};
-use super::{Device, Entry, Queue, lazily};
+use super::{Device, Entry, Queue};
 use crate::error::Result;
 use crate::settings::{self, Backend, MAX_DEVICES, Settings};
 use crate::{error, refuse};
@@ -20,10 +22,16 @@ pub struct Hardware {
     pub gpus: Vec<Gpu>,
 }
 
+static HARDWARE: OnceCell<Hardware> = OnceCell::new();
+
 impl Hardware {
+    /// What has been found out so far. It loads no driver.
+    pub fn known() -> Option<&'static Self> {
+        HARDWARE.get()
+    }
+
     pub fn get() -> Result<&'static Self> {
-        static HARDWARE: OnceLock<Hardware> = OnceLock::new();
-        lazily(&HARDWARE, || {
+        HARDWARE.get_or_try_init(|| {
             let wanted = settings::current()?.backend;
             let probe = match wanted {
                 Some(Backend::Cpu) => Probe::Absent("the backend is set to cpu".into()),
@@ -62,17 +70,18 @@ impl Table {
     /// Makes the table at the first call, which fixes the settings.
     #[inline]
     pub fn get() -> Result<&'static Self> {
-        static TABLE: OnceLock<Table> = OnceLock::new();
-        lazily(&TABLE, Self::new)
+        static TABLE: OnceCell<Table> = OnceCell::new();
+        TABLE.get_or_try_init(Self::new)
     }
 
     fn new() -> Result<Self> {
         let hardware = Hardware::get()?;
         let (wanted, gpus, count) = (settings::current()?, &hardware.gpus, hardware.device_count()?);
-        let multi_rank = settings::variable(MULTI_RANK_VARIABLE).is_some_and(|value| value != "0");
+        let multi_rank = settings::variable(MULTI_RANK_VARIABLE)
+            .is_some_and(|value| value.parse().is_ok_and(|number: i64| number != 0));
 
         // NCCL needs a stream for each rank. Otherwise the devices of a GPU share one, and need no events between them.
-        let streams: Vec<Arc<OnceLock<_>>> = (0..count).map(|_| Arc::default()).collect();
+        let streams: Vec<Arc<OnceCell<_>>> = (0..count).map(|_| Arc::default()).collect();
         let entry = |index: usize| {
             let gpu = index.checked_rem(gpus.len());
             let queue = gpu.map(|gpu| Queue::new(&gpus[gpu], streams[if multi_rank { index } else { gpu }].clone()));

@@ -19,7 +19,8 @@ pub struct Hello {
     cuda_backend: u32,
     check: u32,
     /// Zeros for a rank in host memory.
-    nccl: [u32; 4],
+    nccl: [u32; 3],
+    pub device: u32,
     /// NCCL's unique id, from the first rank of a world on GPUs.
     pub id: [u8; 128],
 }
@@ -45,13 +46,14 @@ impl Hello {
             size: size as u32,
             cuda_backend: (backend == Backend::Cuda).into(),
             check: (check && nccl.is_some()).into(),
-            nccl: nccl.map_or([0; 4], |version| [version.0, version.1, version.2, 0]),
+            nccl: nccl.map_or([0; 3], |version| [version.0, version.1, version.2]),
+            device: 0,
             id: [0; 128],
         })
     }
 
     fn terms(&self) -> [(&'static str, String); 6] {
-        let [major, minor, patch, _] = self.nccl;
+        let [major, minor, patch] = self.nccl;
         [
             ("module version", text(&self.version)),
             ("backend", if self.cuda_backend == 0 { Backend::Cpu } else { Backend::Cuda }.name().into()),
@@ -60,6 +62,11 @@ impl Hello {
             ("NCCL version", format!("{major}.{minor}.{patch}")),
             ("check", (self.check != 0).to_string()),
         ]
+    }
+
+    /// Whether two ranks are threads of one process on one device, where each would queue behind the other.
+    pub fn shares_queue(&self, other: &Self) -> bool {
+        (self.device, self.process.id) == (other.device, other.process.id) && self.process.is_beside(&other.process)
     }
 
     /// Reads another rank's record, and refuses one that disagrees with this.

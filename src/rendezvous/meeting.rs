@@ -1,11 +1,12 @@
 //! The ranks of a new world read each other's [`Hello`] from a store.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::store::Store;
 use super::{Health, Hello, name_ranks};
 use crate::error;
 use crate::error::{Error, ErrorKind, Result};
+use crate::stopwatch::Stopwatch;
 
 /// Where the first rank to fail says why, so that the others do not wait for their own deadline.
 const ALARM: &str = "alarm";
@@ -20,26 +21,38 @@ pub fn meet(
     own: &Hello,
     timeout: Duration,
 ) -> Result<(Vec<Hello>, Box<dyn Store>)> {
-    let error = match collect(store.as_mut(), rank, own, timeout) {
-        Ok(hellos) => return Ok((hellos, store)),
-        Err(error) => error,
-    };
-    if matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::Timeout | ErrorKind::PeerLost) {
-        // Those who only heard the alarm wait too, so that none of them hears it again in a second attempt.
-        let raised = store.claim(ALARM, format!("{error} [{}]", error.kind().name()).as_bytes()).unwrap_or(false);
-        let _kept = raised.then_some(store);
-        std::thread::sleep(LINGER);
+    match collect(store.as_mut(), rank, own, timeout) {
+        Ok(hellos) => Ok((hellos, store)),
+        Err(error) => Err(raise_alarm(store, rank, error)),
     }
-    Err(error)
+}
+
+/// Tells the ranks that are still meeting why this one gives up, and returns `error`.
+pub fn raise_alarm(mut store: Box<dyn Store>, rank: usize, error: Error) -> Error {
+    let alarm = match error.kind() {
+        ErrorKind::Unavailable => format!("rank {} gave up: {error} [{}]", rank + 1, error.kind().name()),
+        kind @ (ErrorKind::Mismatch | ErrorKind::Timeout | ErrorKind::PeerLost) => format!("{error} [{}]", kind.name()),
+        _ => format!("rank {} gave up: {error} [{}]", rank + 1, ErrorKind::PeerLost.name()),
+    };
+    // Those who only heard the alarm wait too, so that none of them hears it again in a second attempt.
+    let _kept = store.claim(ALARM, alarm.as_bytes()).unwrap_or(false).then_some(store);
+    std::thread::sleep(LINGER);
+    error
 }
 
 fn collect(store: &mut dyn Store, rank: usize, own: &Hello, timeout: Duration) -> Result<Vec<Hello>> {
     let key = |rank: usize| format!("rank.{rank}");
+    let mut start = Stopwatch::start();
+    // An attempt that gave up before this rank came is no reason to fail the next one.
+    let is_old = |alarm: Vec<u8>| ErrorKind::of(&String::from_utf8_lossy(&alarm)) == Some(ErrorKind::Timeout);
+    while store.get(ALARM)?.is_some_and(is_old) && start.elapsed() < 2 * LINGER {
+        std::thread::sleep(LONGEST_POLL);
+    }
+    start = Stopwatch::start();
     if !store.claim(&key(rank), bytemuck::bytes_of(own))? {
         return Err(error!(Mismatch, "two processes claim rank {}", rank + 1));
     }
     let mut hellos: Vec<Option<Hello>> = (0..own.size as usize).map(|peer| (peer == rank).then_some(*own)).collect();
-    let start = Instant::now();
     loop {
         for (peer, hello) in hellos.iter_mut().enumerate().filter(|(_, hello)| hello.is_none()) {
             *hello = store.get(&key(peer))?.map(|record| own.accept(rank, (peer, &record))).transpose()?;

@@ -12,7 +12,7 @@ pub mod torch_store;
 
 pub use board::{BoardFile, Lane, MAX_LOCAL_RANKS, REPORT_BYTES, Standing};
 pub use hello::Hello;
-pub use meeting::meet;
+pub use meeting::{meet, raise_alarm};
 pub use peers::Peers;
 pub use process::Health;
 

@@ -1,6 +1,6 @@
 //! The side channel of a world: a board for the ranks of this machine, and a store for the others.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -8,9 +8,9 @@ use super::board::{Board, Slot};
 use super::process::Process;
 use super::store::Store;
 use super::{BoardFile, Health, Hello, Lane, MAX_LOCAL_RANKS, Standing, name_ranks};
-use crate::device::pause;
 use crate::error::{Error, Result};
 use crate::handoff::Counter;
+use crate::stopwatch::{Stopwatch, pause};
 use crate::{error, refuse};
 
 pub struct Peers {
@@ -22,14 +22,8 @@ pub struct Peers {
 }
 
 impl Peers {
-    /// Joins this machine's board, and waits for its other ranks to do so. The store is kept if there are other machines.
-    pub fn join(
-        rank: usize,
-        hellos: &[Hello],
-        file: BoardFile,
-        store: Option<Box<dyn Store>>,
-        timeout: Duration,
-    ) -> Result<Self> {
+    /// Joins this machine's board, and waits for its other ranks to do so.
+    pub fn join(rank: usize, hellos: &[Hello], file: BoardFile, timeout: Duration) -> Result<Self> {
         let beside: Vec<_> =
             (0..hellos.len()).filter(|&peer| hellos[peer].process.is_beside(&hellos[rank].process)).collect();
         if beside.len() > MAX_LOCAL_RANKS {
@@ -43,10 +37,10 @@ impl Peers {
             }
             _ => Error::io(format_args!("open the shared memory of rank {}", beside[0] + 1), cause),
         })?;
-        let peers = Self { rank, board, locals, store: Mutex::new(store) };
+        let peers = Self { rank, board, locals, store: Mutex::default() };
         peers.own().advance(Standing::Present);
 
-        let start = Instant::now();
+        let mut start = Stopwatch::start();
         loop {
             let is_absent = |peer: &usize| peers.standing(*peer) == Some(Standing::Absent);
             let absent: Vec<_> = beside.iter().copied().filter(is_absent).collect();
@@ -66,10 +60,12 @@ impl Peers {
             }
             pause(start.elapsed());
         }
-        if peers.remote_ranks().is_empty() {
-            peers.store.lock().take();
-        }
         Ok(peers)
+    }
+
+    /// Keeps the store for reports, if there are other machines.
+    pub fn keep_store(&self, store: Box<dyn Store>) {
+        *self.store.lock() = Some(store).filter(|_| !self.remote_ranks().is_empty());
     }
 
     pub fn remote_ranks(&self) -> Vec<usize> {

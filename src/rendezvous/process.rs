@@ -21,8 +21,8 @@ pub enum Health {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Process {
     boot: [u8; 40],
-    /// Containers with their own process ids count as machines of their own.
-    namespace: u64,
+    /// Containers with their own process ids or users cannot look into each other, and count as machines of their own.
+    namespaces: [u64; 2],
     pub id: u64,
     /// Tells it from a later process with the same id.
     started: u64,
@@ -50,12 +50,13 @@ impl Process {
         boot.iter_mut().zip(read("/proc/sys/kernel/random/boot_id")?).for_each(|(slot, byte)| *slot = byte);
         let (_, started) =
             parse_stat(&read("/proc/self/stat")?).ok_or_else(|| error!(Io, "cannot parse /proc/self/stat"))?;
-        let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino());
-        Ok(Self { boot, namespace, id: std::process::id().into(), started })
+        let namespaces = ["/proc/self/ns/pid", "/proc/self/ns/user"]
+            .map(|path| std::fs::metadata(path).map_or(0, |file| file.ino()));
+        Ok(Self { boot, namespaces, id: std::process::id().into(), started })
     }
 
     pub fn is_beside(&self, other: &Self) -> bool {
-        (self.boot, self.namespace) == (other.boot, other.namespace)
+        (self.boot, self.namespaces) == (other.boot, other.namespaces)
     }
 
     /// For a process of this machine. One that cannot be looked at counts as running, and is left to the deadline.

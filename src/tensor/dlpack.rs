@@ -68,10 +68,7 @@ unsafe extern "C" fn delete_export(managed: *mut Managed) {
 /// The receiver calls the deleter, on any thread. The memory counts as foreign from now on.
 pub fn export(tensor: &Tensor) -> Result<*mut Managed> {
     let buffer = tensor.buffer();
-    buffer.expose()?;
-    buffer.memory().share();
-    // Now that the memory is shared, this also puts the default stream behind ours.
-    buffer.expose()?;
+    buffer.share()?;
     let shape: Vec<i64> = tensor.shape().dims().iter().map(|&size| size as i64).collect();
     let strides: Vec<i64> =
         (1..=shape.len()).map(|from| shape[from..].iter().map(|&size| size.max(1)).product()).collect();

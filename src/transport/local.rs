@@ -1,50 +1,48 @@
 //! Collectives among ranks that share one memory, as transfers. The host's loops or one GPU's kernel run them.
 
-use smallvec::{SmallVec, smallvec};
-
 use crate::collective::{Call, Kind, Signature};
 use crate::device::{Addresses, Transfer};
+use crate::error::Result;
 
-pub type Transfers = SmallVec<[Transfer; 1]>;
-
-/// The transfers of calls whose ranks are all in this process. None is empty, and none depends on another.
+/// Shows `visit` the transfers of calls whose ranks are all in this process. None is empty or depends on another.
 #[inline]
-pub fn transfers(calls: &[Call]) -> Transfers {
-    let mut all = Transfers::new();
+pub fn transfers(calls: &[Call], mut visit: impl FnMut(&Transfer) -> Result<()>) -> Result<()> {
     // In a world of one, each recv takes the next send.
     let mut sends = calls.iter().filter(|call| call.signature.kind == Kind::Send);
     for call in calls {
         let Signature { kind, dtype, op, root, .. } = call.signature;
-        let (ranks, count) = (call.ranks.len(), call.signature.part(call.ranks.len()));
-        let input = |rank: usize, part: usize| call.ranks[rank].addresses().0 + part * count * dtype.size();
-        let output = |rank: usize, part: usize| call.ranks[rank].addresses().1 + part * count * dtype.size();
-        let inputs = |part| (0..ranks).map(|rank| input(rank, part)).collect::<Addresses>();
-        let outputs = |part| {
-            (0..ranks).filter(|&rank| call.ranks[rank].output.is_some()).map(|rank| output(rank, part)).collect()
-        };
-        let mut add = |sources: Addresses, mut targets: Addresses| {
-            if let [source] = sources[..] {
-                targets.retain(|target| *target != source);
+        let (all, count) = (0..call.ranks.len(), call.signature.part(call.ranks.len()));
+        let giver = if kind == Kind::Recv { sends.next().unwrap_or(call) } else { call };
+        let mut transfer = Transfer { sources: Addresses::new(), targets: Addresses::new(), count, dtype, op };
+        // One part of some ranks' inputs goes to one part of the outputs of those of some ranks that have one.
+        let mut add = |(from, from_part): (Ranks, usize), (to, to_part): (Ranks, usize)| {
+            let Transfer { sources, targets, .. } = &mut transfer;
+            sources.clear();
+            targets.clear();
+            for input in giver.ranks[from].iter().filter_map(|rank| rank.input.as_ref()) {
+                sources.push(input.address + from_part * count * dtype.size());
             }
-            if count > 0 && !targets.is_empty() {
-                all.push(Transfer { sources, targets, count, dtype, op });
+            for output in call.ranks[to].iter().filter_map(|rank| rank.output.as_ref()) {
+                let target = output.address + to_part * count * dtype.size();
+                if sources[..] != [target] {
+                    targets.push(target);
+                }
             }
+            if count == 0 || targets.is_empty() { Ok(()) } else { visit(&transfer) }
         };
+        let one = |rank: usize| rank..rank + 1;
         match kind {
-            Kind::AllReduce | Kind::Reduce if ranks == 1 && input(0, 0) == output(0, 0) => {}
-            Kind::AllReduce | Kind::Reduce => add(inputs(0), outputs(0)),
-            Kind::Bcast => add(smallvec![input(root, 0)], outputs(0)),
-            Kind::AllGather | Kind::Gather => (0..ranks).for_each(|rank| add(smallvec![input(rank, 0)], outputs(rank))),
-            Kind::ReduceScatter => (0..ranks).for_each(|rank| add(inputs(rank), smallvec![output(rank, 0)])),
-            Kind::Scatter => (0..ranks).for_each(|rank| add(smallvec![input(root, rank)], smallvec![output(rank, 0)])),
-            Kind::AllToAll => (0..ranks * ranks)
-                .map(|pair| (pair / ranks, pair % ranks))
-                .for_each(|(from, to)| add(smallvec![input(from, to)], smallvec![output(to, from)])),
-            Kind::Recv => {
-                sends.next().into_iter().for_each(|send| add(smallvec![send.ranks[0].addresses().0], outputs(0)))
+            Kind::AllReduce | Kind::Reduce | Kind::Bcast | Kind::Recv => add((all.clone(), 0), (all, 0)),
+            Kind::AllGather | Kind::Gather => all.clone().try_for_each(|rank| add((one(rank), 0), (all.clone(), rank))),
+            Kind::ReduceScatter => all.clone().try_for_each(|rank| add((all.clone(), rank), (one(rank), 0))),
+            Kind::Scatter => all.clone().try_for_each(|rank| add((one(root), rank), (one(rank), 0))),
+            Kind::AllToAll => {
+                all.clone().try_for_each(|from| all.clone().try_for_each(|to| add((one(from), to), (one(to), from))))
             }
-            Kind::Send | Kind::Barrier => {}
-        }
+            Kind::Send | Kind::Barrier => Ok(()),
+        }?;
     }
-    all
+    Ok(())
 }
+
+type Ranks = std::ops::Range<usize>;

@@ -212,7 +212,7 @@ impl Stall<'_> {
                 |own: &Entry| report.is_some_and(|report| report.has_reached(own.other_lane(self.rank), own.number));
             if self.peers.health(peer) == Health::Stopped {
                 details.push(format!("rank {} is stopped", peer + 1));
-            } else if self.owed_by(peer).all(reached) {
+            } else if self.owed_by(peer).all(reached) || self.peers.standing(peer) == Some(Standing::Failed) {
                 continue;
             } else if let Some(other) = report.as_ref().and_then(Report::waiting_in)
                 && self.peers.finished(peer, other.lane()) < other.number

@@ -10,7 +10,6 @@ use nccl_core::settings::MAX_DEVICES;
 use nccl_core::tensor::{Shape, Tensor};
 use nccl_core::transport::nccl::Library;
 use nccl_core::{error, refuse};
-use smallvec::smallvec;
 
 use super::arguments::{self, CallOptions};
 use super::communicators::{member, this};
@@ -19,27 +18,31 @@ use super::{cache, groups};
 use crate::glue::{Function, Lua, Replies, Reply, Type, Value};
 use crate::reply;
 
+/// `$own` is 1 where the first argument is `self`.
 macro_rules! collectives {
-    ($prefix:literal, $run:ident, $($extra:expr),*) => {
-        collectives!(@ $prefix, $run, [$($extra),*], "allReduce" AllReduce "reduce" Reduce "bcast" Bcast "broadcast" Bcast
-            "allGather" AllGather "reduceScatter" ReduceScatter "gather" Gather "scatter" Scatter "allToAll" AllToAll)
+    ($prefix:literal, $own:literal, $run:ident, $($extra:expr),*) => {
+        collectives!(@ $prefix, $own, $run, [$($extra),*], "allReduce" AllReduce 3 "reduce" Reduce 4 "bcast" Bcast 3
+            "broadcast" Bcast 3 "allGather" AllGather 3 "reduceScatter" ReduceScatter 3 "gather" Gather 4
+            "scatter" Scatter 4 "allToAll" AllToAll 3)
     };
-    (@ $prefix:literal, $run:ident, [$($extra:expr),*], $($name:literal $kind:ident)*) => {
-        &[$(Function::new(concat!($prefix, $name), |lua| $run(lua, Kind::$kind)),)* $($extra),*]
+    (@ $prefix:literal, $own:literal, $run:ident, [$($extra:expr),*], $($name:literal $kind:ident $arity:literal)*) => {
+        &[$(Function::new(concat!($prefix, $name), $own + $arity, |lua| $run(lua, Kind::$kind)),)* $($extra),*]
     };
 }
 
 pub const MODULE: &[Function] = collectives!(
     "nccl.",
+    0,
     function,
-    Function::new("nccl.isAvailable", is_available),
-    Function::new("nccl.describe", describe)
+    Function::new("nccl.isAvailable", Function::ANY, is_available),
+    Function::new("nccl.describe", 2, describe)
 );
 pub const COMMUNICATOR: &[Function] = collectives!(
     "comm:",
+    1,
     method,
-    Function::new("comm:send", |lua| paired(lua, Kind::Send)),
-    Function::new("comm:recv", |lua| paired(lua, Kind::Recv))
+    Function::new("comm:send", 4, |lua| paired(lua, Kind::Send)),
+    Function::new("comm:recv", 4, |lua| paired(lua, Kind::Recv))
 );
 
 #[inline]
@@ -54,7 +57,20 @@ fn option_keys(kind: Kind) -> &'static [&'static str] {
 
 /// A list of tensors, with `None` for its holes.
 #[inline]
-fn list(value: Value, what: &str) -> Result<Slots> {
+fn list(value: Value, what: &str, slots: &mut Slots) -> Result<()> {
+    let take = |tensor: &Tensor| {
+        slots.push(Some(tensor.clone()));
+        slots.len() <= MAX_DEVICES && !tensor.is_shared()
+    };
+    // An empty table may be somebody's tensor.
+    if value.kind != Type::Table || !value.take_objects(take) || slots.is_empty() {
+        *slots = any_list(value, what)?;
+    }
+    Ok(())
+}
+
+#[cold]
+fn any_list(value: Value, what: &str) -> Result<Slots> {
     let is_tensor = value.kind != Type::Table || (value.has_metatable() && try_tensor(value, what)?.is_some());
     if is_tensor {
         return Err(value.wrong(what, "a list with a tensor for each rank"));
@@ -95,21 +111,17 @@ impl<'a> Arguments<'a> {
     fn new(lua: &'a Lua, kind: Kind, first: i32) -> Result<Self> {
         let (inputs, second, nil) = (lua.arg(first), lua.arg(first + 1), lua.arg(i32::MAX));
         let after = if kind == Kind::Bcast { first + 1 } else { first + 2 };
-        let (queued, root) = (lua.arg(after), lua.arg(after + 1));
-        if !kind.has_root() && root.kind != Type::Nil {
-            refuse!("it has no root, got {root} for one");
-        }
-        let is_options = || {
-            let (mut named, mut listed) = (false, false);
-            let _ = second.each(|key, _| {
-                *if key.kind == Type::String { &mut named } else { &mut listed } = true;
-                Ok(())
-            });
-            // A table with a metatable may be somebody's tensor, and an empty one followed by more is a list.
-            !listed && (named || queued.kind == Type::Nil) && matches!(try_tensor(second, ""), Ok(None))
+        let (queued, root) = (lua.arg(after), if kind.has_root() { lua.arg(after + 1) } else { nil });
+        let is_options = || match second.first_key() {
+            Type::Number => false,
+            // An empty table that is followed by more is a list.
+            Type::Nil if queued.kind != Type::Nil || root.kind != Type::Nil => false,
+            _ => matches!(try_tensor(second, ""), Ok(None)),
         };
         let (outputs, early) = match second.kind {
             _ if kind == Kind::Bcast => (None, nil),
+            // The inputs again mean in place, which needs no second reading.
+            Type::Table if matches!(kind, Kind::AllReduce | Kind::Reduce) && second.is_same(inputs) => (None, nil),
             Type::Table if kind != Kind::Scatter && is_options() => (None, second),
             _ => (second.given(), nil),
         };
@@ -142,34 +154,34 @@ fn on_list(lua: &Lua, arguments: Arguments, comm: Option<Rc<Communicator>>) -> R
     // The list that has a tensor for every rank says where the ranks are.
     let (full, name) =
         if kind == Kind::Scatter { (outputs.unwrap_or(lua.arg(i32::MAX)), "outputs") } else { (inputs, "inputs") };
-    let tensors = list(full, name)?;
-    let devices = check_inputs(&tensors, name)?;
+    let (mut full_list, mut other_list) = (Slots::new(), Slots::new());
+    list(full, name, &mut full_list)?;
+    let devices = check_inputs(&full_list, name)?;
     let options = arguments.options(devices.len())?;
     let (root, mode) = (options.root.unwrap_or(0), options.mode()?);
 
-    let single =
-        outputs.filter(|_| kind != Kind::Scatter).map(|value| try_tensor(value, "output")).transpose()?.flatten();
-    let is_single = single.is_some();
-    let scattered;
-    let (given, mut slots) = match (outputs, single) {
-        _ if kind == Kind::Scatter => {
-            scattered = at_root(root, tensor_argument(inputs, "input")?);
-            (&scattered, Some(tensors))
-        }
-        (_, Some(output)) if kind.ends_at_root() => (&tensors, Some(at_root(root, output))),
-        (_, Some(_)) if kind == Kind::AllReduce => {
-            refuse!("outputs is one tensor, but must be a list: use nccl.reduce for one output")
-        }
-        (Some(output), None) if kind == Kind::Gather => return Err(output.wrong("output", "a tensor")),
-        (outputs, _) => (&tensors, outputs.map(|outputs| list(outputs, "outputs")).transpose()?),
-    };
+    let mut is_single = false;
+    match outputs {
+        _ if kind == Kind::Scatter => other_list = at_root(root, tensor_argument(inputs, "input")?),
+        None => {}
+        Some(outputs) => match try_tensor(outputs, "output")? {
+            Some(output) if kind.ends_at_root() => (other_list, is_single) = (at_root(root, output), true),
+            Some(_) if kind == Kind::AllReduce => {
+                refuse!("outputs is one tensor, but must be a list: use nccl.reduce for one output")
+            }
+            None if kind == Kind::Gather => return Err(outputs.wrong("output", "a tensor")),
+            _ => list(outputs, "outputs", &mut other_list)?,
+        },
+    }
+    let (given, slots) =
+        if kind == Kind::Scatter { (&other_list, &mut full_list) } else { (&full_list, &mut other_list) };
     let comm =
         comm.map_or_else(|| lua.scope(|| cache::communicator(lua, &devices, false).map(|(_, comm)| comm)), Ok)?;
     let output_at =
         |index: usize| outputs.map(|outputs| if is_single { outputs } else { outputs.element(index as i64 + 1) });
     let request =
         Request { kind, op: options.op.unwrap_or_default(), root, inputs: given, outputs: None, site: lua.site() };
-    let mut checked = check(lua, request, slots.as_mut(), &comm.ranks, output_at)?;
+    let mut checked = check(lua, request, outputs.map(|_| &mut slots[..]), &comm.ranks, output_at)?;
 
     let written = match std::mem::take(&mut checked.fresh) {
         mut fresh if !fresh.is_empty() && kind.ends_at_root() => fresh.swap_remove(root).into(),
@@ -190,10 +202,9 @@ fn on_rank(lua: &Lua, arguments: Arguments, comm: &Rc<Communicator>) -> Result<R
     let is_root = comm.ranks.first == root;
     let input = [(is_root || kind != Kind::Scatter).then(|| tensor_argument(inputs, "input")).transpose()?];
     let outputs = outputs.filter(|_| is_root || !kind.ends_at_root());
-    let mut slots =
-        outputs.map(|output| tensor_argument(output, "output").map(|output| smallvec![Some(output)])).transpose()?;
+    let mut output = [outputs.map(|output| tensor_argument(output, "output")).transpose()?];
     let request = Request { kind, op, root, inputs: &input, outputs: None, site: lua.site() };
-    let mut checked = check(lua, request, slots.as_mut(), &comm.ranks, |_| outputs)?;
+    let mut checked = check(lua, request, outputs.map(|_| &mut output[..]), &comm.ranks, |_| outputs)?;
     let written = match checked.fresh.pop() {
         Some(fresh) => fresh.into(),
         None if kind.ends_at_root() && !is_root => Reply::Nil,
@@ -207,11 +218,14 @@ fn on_rank(lua: &Lua, arguments: Arguments, comm: &Rc<Communicator>) -> Result<R
 fn check<'a>(
     lua: &Lua,
     request: Request,
-    outputs: Option<&mut Slots>,
+    outputs: Option<&mut [Option<Tensor>]>,
     ranks: &Ranks,
     output_at: impl Fn(usize) -> Option<Value<'a>>,
 ) -> Result<Checked> {
     let Some(outputs) = outputs else { return collective::check(&request, ranks) };
+    if outputs.iter().flatten().all(|output| output.count() > 0) {
+        return collective::check(&Request { outputs: Some(outputs), ..request }, ranks);
+    }
     let mut stand_ins = Vec::new();
     for (index, (slot, &device)) in outputs.iter_mut().zip(&ranks.devices).enumerate() {
         // An empty cutorch tensor is on no device yet.
@@ -273,7 +287,7 @@ fn paired(lua: &Lua, kind: Kind) -> Result<Replies> {
 
 fn is_available(lua: &Lua) -> Result<Replies> {
     let attempt = || {
-        let inputs = &list(lua.arg(1), "inputs")?;
+        let inputs = &any_list(lua.arg(1), "inputs")?;
         let devices = check_inputs(inputs, "inputs")?.into_vec();
         let transport = Transport::for_list(&devices)?;
         let request =
@@ -296,7 +310,9 @@ fn describe(lua: &Lua) -> Result<Replies> {
         }
         Ok(())
     })?;
-    let (Some(ranks), Some(shape)) = (ranks, shape) else { refuse!("the options ranks and shape are both needed") };
+    let (Some(ranks), Some(shape)) = (ranks, shape) else {
+        refuse!("the option {} is needed", if ranks.is_none() { "ranks" } else { "shape" })
+    };
     let cost = kind.describe(&shape, dtype, ranks)?;
     let amount = |count: u128| i64::try_from(count).map_or(Reply::Number(count as f64), Reply::Integer);
     reply![Reply::Record(vec![

@@ -17,43 +17,47 @@ use crate::glue::{EXACT, Function, Lua, Replies, Reply, Type, Value};
 use crate::reply;
 
 pub const MODULE: &[Function] = &[
-    Function::new("nccl.createCommunicators", |lua| {
+    Function::new("nccl.createCommunicators", 1, |lua| {
         reply![cache::communicator(lua, &device_list(lua.arg(1))?, true)?.0]
     }),
-    Function::new("nccl.clearCommunicators", |lua| {
+    Function::new("nccl.clearCommunicators", 0, |lua| {
         cache::evict(lua, |_| true);
         reply![]
     }),
-    Function::new("nccl.getUniqueId", |_| reply![Reply::Bytes(comm::unique_id()?.0.into())]),
-    Function::once("nccl.init", init),
+    Function::new("nccl.getUniqueId", 0, |_| reply![Reply::Bytes(comm::unique_id()?.0.into())]),
+    Function::once("nccl.init", 1, init),
 ];
 
 pub const COMMUNICATOR: &[Function] = &[
-    Function::once("comm:size", |lua| reply![this(lua)?.ranks.size]),
-    Function::once("comm:devices", |lua| {
+    Function::once("comm:size", 1, |lua| reply![this(lua)?.ranks.size]),
+    Function::once("comm:devices", 1, |lua| {
         reply![Reply::list(this(lua)?.ranks.devices.iter().map(|device| device.number()))]
     }),
-    Function::once("comm:transport", |lua| reply![this(lua)?.transport.name()]),
-    Function::once("comm:handle", handle),
-    Function::once("comm:recent", |lua| reply![Reply::list(this(lua)?.recent().iter().map(recent_call))]),
-    Function::once("comm:close", close),
-    Function::once("comm:__close", close),
-    Function::once("comm:abort", |lua| {
+    Function::once("comm:transport", 1, |lua| reply![this(lua)?.transport.name()]),
+    Function::once("comm:handle", 2, handle),
+    Function::once("comm:recent", 1, |lua| reply![Reply::list(this(lua)?.recent().iter().map(recent_call))]),
+    Function::once("comm:close", 1, close),
+    Function::once("comm:__close", Function::ANY, close),
+    Function::once("comm:abort", 1, |lua| {
         this(lua)?.abort();
         cache::evict_closed(lua);
         reply![]
     }),
-    Function::once("comm:rank", |lua| reply![member(lua)?.ranks.first + 1]),
-    Function::once("comm:localRank", |lua| reply![member(lua)?.membership.map(|membership| membership.local_rank + 1)]),
-    Function::once("comm:device", |lua| reply![member(lua)?.ranks.devices[0].number()]),
-    Function::new("comm:barrier", |lua| groups::refuse_inside(lua).and(member(lua))?.barrier(lua.site()).and(reply![])),
-    Function::once("comm:split", |lua| {
+    Function::once("comm:rank", 1, |lua| reply![member(lua)?.ranks.first + 1]),
+    Function::once("comm:localRank", 1, |lua| {
+        reply![member(lua)?.membership.map(|membership| membership.local_rank + 1)]
+    }),
+    Function::once("comm:device", 1, |lua| reply![member(lua)?.ranks.devices[0].number()]),
+    Function::new("comm:barrier", 1, |lua| {
+        groups::refuse_inside(lua).and(member(lua))?.barrier(lua.site()).and(reply![])
+    }),
+    Function::once("comm:split", 3, |lua| {
         let comm = groups::refuse_inside(lua).and(member(lua))?;
         let number =
             |position, what| lua.arg(position).given().map(|value| value.integer(what, -EXACT, EXACT)).transpose();
         reply![comm.split(number(2, "color")?, number(3, "key")?.unwrap_or(0), lua.site())?]
     }),
-    Function::once("comm:__tostring", |lua| {
+    Function::once("comm:__tostring", Function::ANY, |lua| {
         let comm = this(lua)?;
         let rank = if comm.ranks.listed { String::new() } else { format!("rank {} of ", comm.ranks.first + 1) };
         let closed = if comm.is_open() { "" } else { ", closed" };

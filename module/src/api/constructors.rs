@@ -15,10 +15,10 @@ use crate::reply;
 pub const MAX_TABLE: usize = 1 << 26;
 
 pub const MODULE: &[Function] = &[
-    Function::new("nccl.zeros", |lua| shaped(lua, Tensor::zeros)),
-    Function::new("nccl.empty", |lua| shaped(lua, Tensor::empty)),
-    Function::new("nccl.tensor", from_table),
-    Function::new("nccl.fromBytes", from_bytes),
+    Function::new("nccl.zeros", 2, |lua| shaped(lua, Tensor::zeros)),
+    Function::new("nccl.empty", 2, |lua| shaped(lua, Tensor::empty)),
+    Function::new("nccl.tensor", 2, from_table),
+    Function::new("nccl.fromBytes", 2, from_bytes),
 ];
 
 /// Zeroed host bytes for a tensor's values on their way in or out.

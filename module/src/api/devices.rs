@@ -12,41 +12,41 @@ use crate::glue::{Function, Lua, Replies, Reply, Type};
 use crate::reply;
 
 pub const MODULE: &[Function] = &[
-    Function::new("nccl.configure", configure),
-    Function::new("nccl.backend", |_| reply![Hardware::get()?.backend.name()]),
-    Function::new("nccl.getDeviceCount", |_| reply![Hardware::get()?.device_count()?]),
-    Function::new("nccl.getDevice", |lua| reply![lua.state.current.get() + 1]),
-    Function::new("nccl.setDevice", |lua| {
+    Function::new("nccl.configure", 1, configure),
+    Function::new("nccl.backend", 0, |_| reply![Hardware::get()?.backend.name()]),
+    Function::new("nccl.getDeviceCount", 0, |_| reply![Hardware::get()?.device_count()?]),
+    Function::new("nccl.getDevice", 0, |lua| reply![lua.state.current.get() + 1]),
+    Function::new("nccl.setDevice", 1, |lua| {
         lua.state.current.set(device_from(lua.arg(1), "device", 1)?.number() - 1);
         reply![]
     }),
-    Function::once("nccl.withDevice", with_device),
-    Function::new("nccl.synchronize", |lua| device(lua.arg(1))?.drain().and(reply![])),
-    Function::new("nccl.synchronizeAll", |_| {
+    Function::once("nccl.withDevice", 2, with_device),
+    Function::new("nccl.synchronize", 1, |lua| device(lua.arg(1))?.drain().and(reply![])),
+    Function::new("nccl.synchronizeAll", 0, |_| {
         Table::get()?.devices().chain([Device::host()]).try_for_each(Device::drain).and(reply![])
     }),
-    Function::new("nccl.getStream", |lua| {
+    Function::new("nccl.getStream", 1, |lua| {
         reply![device(lua.arg(1))?.stream()?.map(|stream| Reply::pointer("void *", stream.handle()))]
     }),
-    Function::new("nccl.setStream", |lua| {
+    Function::new("nccl.setStream", 2, |lua| {
         let handle = lua.arg(1).given().map(|handle| handle.pointer("the stream")).transpose()?;
         // SAFETY: a raw handle is the user's promise.
         unsafe { device(lua.arg(2))?.set_stream(handle) }.and(reply![])
     }),
-    Function::new("nccl.getMemoryUsage", |lua| {
+    Function::new("nccl.getMemoryUsage", 1, |lua| {
         let (free, total) = device(lua.arg(1))?.memory_usage()?;
         reply![free, total]
     }),
-    Function::once("nccl.stats", |_| {
+    Function::once("nccl.stats", 0, |_| {
         let counts =
             [("tensors", Tensor::live()), ("bytes", Memory::live_bytes()), ("communicators", Communicator::live())];
         reply![Reply::Record(counts.map(|(key, count)| (key, count.into())).into())]
     }),
-    Function::new("nccl.version", |_| match Library::get().map(|library| library.api.version) {
+    Function::new("nccl.version", 0, |_| match Library::get().map(|library| library.api.version) {
         Ok(version) => reply![version.0 as usize, version.1 as usize, version.2 as usize],
         Err(error) => reply![Reply::Nil, format!("{error} [{}]", error.kind().name())],
     }),
-    Function::once("nccl.errorKind", |lua| {
+    Function::once("nccl.errorKind", Function::ANY, |lua| {
         reply![
             lua.arg(1)
                 .bytes()

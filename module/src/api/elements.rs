@@ -15,37 +15,39 @@ use crate::reply;
 const OTHER: &str = "the other tensor";
 
 pub const TENSOR: &[Function] = &[
-    Function::new("tensor:fill", |lua| with_scalar(lua, Update::Fill)),
-    Function::new("tensor:mul", |lua| with_scalar(lua, Update::Mul)),
-    Function::new("tensor:div", |lua| with_scalar(lua, Update::Div)),
-    Function::new("tensor:zero", |lua| this(lua)?.update(Update::Fill, Scalar::Whole(0), None).and(reply![lua.arg(1)])),
-    Function::new("tensor:cmul", |lua| with_tensor(lua, Update::MulEach, Scalar::Whole(1), 2)),
-    Function::new("tensor:add", |lua| match lua.arg(3).given() {
+    Function::new("tensor:fill", 2, |lua| with_scalar(lua, Update::Fill)),
+    Function::new("tensor:mul", 2, |lua| with_scalar(lua, Update::Mul)),
+    Function::new("tensor:div", 2, |lua| with_scalar(lua, Update::Div)),
+    Function::new("tensor:zero", 1, |lua| {
+        this(lua)?.update(Update::Fill, Scalar::Whole(0), None).and(reply![lua.arg(1)])
+    }),
+    Function::new("tensor:cmul", 2, |lua| with_tensor(lua, Update::MulEach, Scalar::Whole(1), 2)),
+    Function::new("tensor:add", 3, |lua| match lua.arg(3).given() {
         Some(_) => with_tensor(lua, Update::AddScaled, lua.arg(2).scalar("alpha")?, 3),
         None if lua.arg(2).is::<Tensor>() => with_tensor(lua, Update::AddScaled, Scalar::Whole(1), 2),
         None if lua.arg(2).number().is_some() => with_scalar(lua, Update::Add),
         None => Err(lua.arg(2).wrong("the value", "a number or a tensor")),
     }),
-    Function::new("tensor:copy", |lua| {
+    Function::new("tensor:copy", 2, |lua| {
         this(lua)?.copy_from(&tensor_argument(lua.arg(2), "the source")?).and(reply![lua.arg(1)])
     }),
-    Function::new("tensor:clone", |lua| {
+    Function::new("tensor:clone", 1, |lua| {
         this(lua).and_then(|tensor| reply![tensor.converted(tensor.dtype(), tensor.device())?])
     }),
-    Function::new("tensor:to", |lua| {
+    Function::new("tensor:to", 2, |lua| {
         let (tensor, options) = (this(lua)?, TensorOptions::read(lua.arg(2), &["dtype", "device"])?);
         reply![tensor.converted(options.dtype.unwrap_or(tensor.dtype()), options.device.unwrap_or(tensor.device()))?]
     }),
-    Function::new("tensor:sum", |lua| summarize(alone(lua)?, Summary::Sum, None)),
-    Function::new("tensor:min", |lua| summarize(alone(lua)?, Summary::Min, None)),
-    Function::new("tensor:max", |lua| summarize(alone(lua)?, Summary::Max, None)),
-    Function::new("tensor:dot", |lua| summarize(this(lua)?, Summary::Dot, Some(own_tensor(lua.arg(2), OTHER)?))),
-    Function::new("tensor:norm", |lua| reply![alone(lua)?.norm()?]),
-    Function::new("tensor:equal", |lua| reply![this(lua)?.equals(&own_tensor(lua.arg(2), OTHER)?)?]),
-    Function::new("tensor:isFinite", |lua| reply![this(lua)?.is_finite()?]),
-    Function::new("tensor:totable", to_table),
-    Function::new("tensor:bytes", bytes),
-    Function::new("tensor:__index", |lua| {
+    Function::new("tensor:sum", 1, |lua| summarize(this(lua)?, Summary::Sum, None)),
+    Function::new("tensor:min", 1, |lua| summarize(this(lua)?, Summary::Min, None)),
+    Function::new("tensor:max", 1, |lua| summarize(this(lua)?, Summary::Max, None)),
+    Function::new("tensor:dot", 2, |lua| summarize(this(lua)?, Summary::Dot, Some(own_tensor(lua.arg(2), OTHER)?))),
+    Function::new("tensor:norm", 1, |lua| reply![this(lua)?.norm()?]),
+    Function::new("tensor:equal", 2, |lua| reply![this(lua)?.equals(&own_tensor(lua.arg(2), OTHER)?)?]),
+    Function::new("tensor:isFinite", 1, |lua| reply![this(lua)?.is_finite()?]),
+    Function::new("tensor:totable", 1, to_table),
+    Function::new("tensor:bytes", 1, bytes),
+    Function::new("tensor:__index", Function::ANY, |lua| {
         let tensor = this(lua)?;
         let row = row(&tensor, lua.arg(2))?;
         if tensor.shape().dims().len() > 1 {
@@ -54,36 +56,24 @@ pub const TENSOR: &[Function] = &[
             reply![Reply::element(tensor.get(row)?, tensor.dtype())?]
         }
     }),
-    Function::new("tensor:__newindex", |lua| {
+    Function::new("tensor:__newindex", Function::ANY, |lua| {
         this(lua).and_then(|tensor| assign(tensor.select(row(&tensor, lua.arg(2))?)?, lua.arg(3)))
     }),
-    Function::once("tensor:__tostring", |lua| match lua.arg(1).object::<Tensor, _>(|held| held.is_none()) {
-        Some(true) => reply!["[a freed tensor]"],
-        _ => reply![this(lua).and_then(|_| lua.hook::<1>("format", &[lua.arg(1)], Vec::new()))?[0]],
+    Function::once("tensor:__tostring", Function::ANY, |lua| {
+        match lua.arg(1).object::<Tensor, _>(|held| held.is_none()) {
+            Some(true) => reply!["[a freed tensor]"],
+            _ => reply![this(lua).and_then(|_| lua.hook::<1>("format", &[lua.arg(1)], Vec::new()))?[0]],
+        }
     }),
 ];
 
-/// `self` of a method that Torch7 gives more arguments, which must not be passed over in silence.
-fn alone(lua: &Lua) -> Result<Tensor> {
-    let tensor = this(lua)?;
-    lua.arg(2)
-        .given()
-        .map_or(Ok(tensor), |extra| refuse!("it covers the whole tensor and takes no argument, got {extra}"))
-}
-
-fn check_last(lua: &Lua, position: i32) -> Result<()> {
-    lua.arg(position + 1).given().map_or(Ok(()), |extra| refuse!("it takes no argument {position}, got {extra}"))
-}
-
 fn with_scalar(lua: &Lua, update: Update) -> Result<Replies> {
     let (tensor, scalar) = (this(lua)?, lua.arg(2).scalar("the value")?);
-    check_last(lua, 2)?;
     tensor.update(update, scalar, None).and(reply![lua.arg(1)])
 }
 
 fn with_tensor(lua: &Lua, update: Update, scalar: Scalar, position: i32) -> Result<Replies> {
     let (tensor, other) = (this(lua)?, own_tensor(lua.arg(position), OTHER)?);
-    check_last(lua, position)?;
     tensor.update(update, scalar, Some(&other)).and(reply![lua.arg(1)])
 }
 

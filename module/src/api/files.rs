@@ -8,7 +8,7 @@ use super::foreign::tensor_argument;
 use crate::glue::{Function, Lua, Replies, Reply, Type};
 use crate::reply;
 
-pub const MODULE: &[Function] = &[Function::new("nccl.save", save), Function::new("nccl.load", load)];
+pub const MODULE: &[Function] = &[Function::new("nccl.save", 2, save), Function::new("nccl.load", 2, load)];
 
 fn save(lua: &Lua) -> Result<Replies> {
     let (path, mut tensors) = (path(lua.arg(1), "path")?, Vec::new());

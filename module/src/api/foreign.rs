@@ -13,13 +13,13 @@ use crate::glue::{Anchor, EXACT, Function, Lua, Replies, Reply, Type, Value};
 use crate::reply;
 
 pub const MODULE: &[Function] = &[
-    Function::new("nccl.copy", |lua| {
+    Function::new("nccl.copy", 2, |lua| {
         tensor_argument(lua.arg(1), "the destination")?
             .copy_from(&tensor_argument(lua.arg(2), "the source")?)
             .and(reply![lua.arg(1)])
     }),
-    Function::new("nccl.wrap", wrap),
-    Function::new("nccl.fromDLPack", |lua| {
+    Function::new("nccl.wrap", 2, wrap),
+    Function::new("nccl.fromDLPack", 1, |lua| {
         let pointer = lua.arg(1).pointer("the pointer")?;
         // SAFETY: a raw pointer is the user's promise.
         reply![unsafe { dlpack::import(pointer as *mut _, lua.state.current.get() + 1) }?]
@@ -27,8 +27,8 @@ pub const MODULE: &[Function] = &[
 ];
 
 pub const TENSOR: &[Function] = &[
-    Function::new("tensor:toDLPack", |lua| reply![Reply::pointer("void *", dlpack::export(&this(lua)?)? as usize)]),
-    Function::new("tensor:data", |lua| {
+    Function::new("tensor:toDLPack", 1, |lua| reply![Reply::pointer("void *", dlpack::export(&this(lua)?)? as usize)]),
+    Function::new("tensor:data", 1, |lua| {
         let buffer = this(lua)?.buffer();
         buffer.expose().and(reply![Reply::pointer(pointer_type(buffer.dtype), buffer.address)])
     }),
@@ -123,9 +123,15 @@ fn wrap(lua: &Lua) -> Result<Replies> {
     let (dtype, device) = options.placement(lua)?;
     let Some(shape) = options.shape else { refuse!("the option shape is needed, since a pointer has no size") };
     // A cdata may own its memory, so the pointer is kept too.
-    let mut owners = vec![anchor(lua.hook::<1>("anchor", &[lua.arg(1)], Vec::new())?[0])?];
+    let mut owners: Vec<Box<dyn Send>> = vec![anchor(lua.hook::<1>("anchor", &[lua.arg(1)], Vec::new())?[0])?];
     lua.arg(2).options(&keys, |key, value| {
         if key == "owner" {
+            // The handle of one of our tensors does not keep its memory through a free or a resize.
+            if let Some(owner) = value.try_get::<Tensor>(key).transpose()? {
+                let buffer = owner.buffer();
+                buffer.share()?;
+                owners.push(Box::new(buffer));
+            }
             owners.push(anchor(lua.hook::<1>("anchor", &[value], Vec::new())?[0])?);
         }
         Ok(())

@@ -13,13 +13,13 @@ use super::arguments::{CallOptions, seconds};
 use crate::glue::{Function, Lua, Replies, Reply, Type};
 use crate::reply;
 
-pub const MODULE: &[Function] = &[Function::once("nccl.group", group)];
+pub const MODULE: &[Function] = &[Function::once("nccl.group", 2, group)];
 
 pub const WORK: &[Function] = &[
-    Function::once("work:wait", |lua| {
+    Function::once("work:wait", 2, |lua| {
         wait(lua, lua.arg(2).given().map(|patience| seconds(patience, "seconds")).transpose()?)
     }),
-    Function::once("work:done", |lua| wait(lua, Some(Duration::ZERO))),
+    Function::once("work:done", 1, |lua| wait(lua, Some(Duration::ZERO))),
 ];
 
 fn wait(lua: &Lua, patience: Option<Duration>) -> Result<Replies> {

@@ -24,14 +24,14 @@ use crate::reply;
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 pub const FUNCTIONS: &[Function] = &[
-    Function::once("core.now", |_| reply![START.elapsed().as_secs_f64()]),
-    Function::once("core.sleep", |lua| seconds(lua.arg(1), "seconds").map(std::thread::sleep).and(reply![])),
-    Function::once("core.isTensor", |lua| reply![lua.arg(1).is::<Tensor>()]),
-    Function::once("core.isCommunicator", |lua| reply![lua.arg(1).is::<Rc<Communicator>>()]),
-    Function::once("core.span", |lua| reply![own_tensor(lua.arg(1), "a")?.span(&own_tensor(lua.arg(2), "b")?)]),
-    Function::once("core.gpuCount", |_| reply![Hardware::get()?.gpus.len()]),
-    Function::once("core.launch", launch),
-    Function::once("core.system", system),
+    Function::once("core.now", 0, |_| reply![START.elapsed().as_secs_f64()]),
+    Function::once("core.sleep", 1, |lua| seconds(lua.arg(1), "seconds").map(std::thread::sleep).and(reply![])),
+    Function::once("core.isTensor", 1, |lua| reply![lua.arg(1).is::<Tensor>()]),
+    Function::once("core.isCommunicator", 1, |lua| reply![lua.arg(1).is::<Rc<Communicator>>()]),
+    Function::once("core.span", 2, |lua| reply![own_tensor(lua.arg(1), "a")?.span(&own_tensor(lua.arg(2), "b")?)]),
+    Function::once("core.gpuCount", 0, |_| reply![Hardware::get()?.gpus.len()]),
+    Function::once("core.launch", 1, launch),
+    Function::once("core.system", 0, system),
 ];
 
 fn launch(lua: &Lua) -> Result<Replies> {

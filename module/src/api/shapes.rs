@@ -10,37 +10,37 @@ use crate::glue::{Function, Lua, Replies, Reply, Type, Value};
 use crate::reply;
 
 pub const TENSOR: &[Function] = &[
-    Function::once("tensor:dtype", |lua| reply![this(lua)?.dtype().name()]),
-    Function::once("tensor:type", torch_type),
-    Function::once("tensor:getDevice", |lua| reply![this(lua)?.device().number()]),
-    Function::once("tensor:nElement", |lua| reply![this(lua)?.count()]),
-    Function::once("tensor:numel", |lua| reply![this(lua)?.count()]),
-    Function::once("tensor:dim", |lua| reply![this(lua)?.shape().dims().len()]),
-    Function::once("tensor:elementSize", |lua| reply![this(lua)?.dtype().size()]),
-    Function::once("tensor:isContiguous", |lua| this(lua).and(reply![true])),
-    Function::once("tensor:size", |lua| {
+    Function::once("tensor:dtype", 1, |lua| reply![this(lua)?.dtype().name()]),
+    Function::once("tensor:type", 1, torch_type),
+    Function::once("tensor:getDevice", 1, |lua| reply![this(lua)?.device().number()]),
+    Function::once("tensor:nElement", 1, |lua| reply![this(lua)?.count()]),
+    Function::once("tensor:numel", 1, |lua| reply![this(lua)?.count()]),
+    Function::once("tensor:dim", 1, |lua| reply![this(lua)?.shape().dims().len()]),
+    Function::once("tensor:elementSize", 1, |lua| reply![this(lua)?.dtype().size()]),
+    Function::once("tensor:isContiguous", 1, |lua| this(lua).and(reply![true])),
+    Function::once("tensor:size", 2, |lua| {
         let shape = this(lua)?.shape();
         match lua.arg(2).given() {
             Some(dimension) => reply![shape.dims()[dimension.position("the dimension", shape.dims().len())?]],
             None => reply![Reply::Sizes(shape.into())],
         }
     }),
-    Function::once("tensor:__len", |lua| reply![rows(&this(lua)?)?]),
-    Function::once("tensor:view", |lua| {
+    Function::once("tensor:__len", Function::ANY, |lua| reply![rows(&this(lua)?)?]),
+    Function::new("tensor:view", Function::ANY, |lua| {
         this(lua).and_then(|tensor| reply![tensor.view(shape_arguments(lua, Some(tensor.count()))?)?])
     }),
-    Function::once("tensor:narrow", |lua| {
+    Function::new("tensor:narrow", 4, |lua| {
         let tensor = along_rows(lua)?;
         let first = lua.arg(3).position("first", rows(&tensor)? + 1)?;
         reply![tensor.narrow(first, lua.arg(4).whole("n", 0, MAX_ELEMENTS)?)?]
     }),
-    Function::once("tensor:select", |lua| {
+    Function::new("tensor:select", 3, |lua| {
         along_rows(lua).and_then(|tensor| reply![tensor.select(row(&tensor, lua.arg(3))?)?])
     }),
-    Function::new("tensor:resize", |lua| resize(lua, shape_arguments(lua, None)?)),
-    Function::new("tensor:resizeAs", |lua| resize(lua, tensor_argument(lua.arg(2), "the other tensor")?.shape())),
-    Function::once("tensor:free", free),
-    Function::once("tensor:__close", free),
+    Function::new("tensor:resize", Function::ANY, |lua| resize(lua, shape_arguments(lua, None)?)),
+    Function::new("tensor:resizeAs", 2, |lua| resize(lua, tensor_argument(lua.arg(2), "the other tensor")?.shape())),
+    Function::once("tensor:free", 1, free),
+    Function::once("tensor:__close", Function::ANY, free),
 ];
 
 #[inline]
@@ -68,9 +68,6 @@ fn along_rows(lua: &Lua) -> Result<Tensor> {
 
 fn torch_type(lua: &Lua) -> Result<Replies> {
     let tensor = this(lua)?;
-    if lua.arg(2).kind != Type::Nil {
-        refuse!("it takes no argument, got {}: convert with to{{dtype=, device=}}", lua.arg(2));
-    }
     reply![match (tensor.device().number(), tensor.dtype().torch_name()) {
         (0, name) => format!("torch.{name}Tensor"),
         (_, "Float") => "torch.CudaTensor".into(),

@@ -12,11 +12,12 @@ use nccl_core::error;
 use nccl_core::error::{Error, ErrorKind, Result};
 
 use super::state::State;
-use super::{Replies, Reply, Type, Value};
+use super::{Replies, Reply, Type, Value, cushion};
 
 pub(super) const STATE: c_int = lua_upvalueindex(1);
 pub(super) const SLOTS: c_int = lua_upvalueindex(2);
 const FUNCTION: c_int = lua_upvalueindex(3);
+const MAX_DEPTH: usize = 64;
 
 /// The Lua values that the module keeps, in a table that every closure has as an upvalue.
 #[derive(Clone, Copy)]
@@ -24,6 +25,8 @@ pub enum Slot {
     TensorMeta = 1,
     CommunicatorMeta,
     WorkMeta,
+    /// The same without a finalizer, which costs more than a small call does.
+    LightWorkMeta,
     SizesMeta,
     TensorMethods,
     Module,
@@ -46,19 +49,23 @@ pub struct Function {
     /// As errors show it. The part after the last `.` or `:` is its key.
     pub name: &'static str,
     pub body: fn(&Lua) -> Result<Replies>,
+    /// How many arguments it takes, `self` included. One more that is not nil would be dropped in silence.
+    pub arity: c_int,
     /// Whether a collection may run first, and the body again after running out of memory.
     pub collects: bool,
 }
 
 impl Function {
+    pub const ANY: c_int = c_int::MAX;
+
     /// A function that changes nothing when it fails.
-    pub const fn new(name: &'static str, body: fn(&Lua) -> Result<Replies>) -> Self {
-        Self { name, body, collects: true }
+    pub const fn new(name: &'static str, arity: c_int, body: fn(&Lua) -> Result<Replies>) -> Self {
+        Self { name, body, arity, collects: true }
     }
 
     /// One that must run exactly once, and start no collection.
-    pub const fn once(name: &'static str, body: fn(&Lua) -> Result<Replies>) -> Self {
-        Self { name, body, collects: false }
+    pub const fn once(name: &'static str, arity: c_int, body: fn(&Lua) -> Result<Replies>) -> Self {
+        Self { name, body, arity, collects: false }
     }
 }
 
@@ -81,18 +88,25 @@ impl Lua<'_> {
         Value::at(self, unsafe { ffi::lua_gettop(self.raw) })
     }
 
+    /// The value on top, whose type code the push gave.
+    #[inline]
+    pub(super) fn pushed(&self, code: c_int) -> Value<'_> {
+        // SAFETY: see the module's note.
+        Value { lua: self, index: unsafe { ffi::lua_gettop(self.raw) }, kind: Type::of(code) }
+    }
+
     /// Pushes one of the module's values.
     #[inline]
     pub fn slot(&self, slot: Slot) -> Value<'_> {
         // SAFETY: see the module's note.
-        unsafe { ffi::lua_rawgeti(self.raw, SLOTS, slot as _) };
-        self.top()
+        self.pushed(unsafe { ffi::lua_rawgeti(self.raw, SLOTS, slot as _) })
     }
 
     /// Runs `body`, and then drops what it pushed.
     #[inline]
     pub fn scope<T>(&self, body: impl FnOnce() -> T) -> T {
-        let top = self.top().index;
+        // SAFETY: see the module's note.
+        let top = unsafe { ffi::lua_gettop(self.raw) };
         let result = body();
         // SAFETY: see the module's note.
         unsafe { ffi::lua_settop(self.raw, top) };
@@ -119,6 +133,8 @@ impl Lua<'_> {
             let kind =
                 ErrorKind::of(&message).or(message.contains("not enough memory").then_some(ErrorKind::OutOfMemory));
             let bare = kind.and_then(|kind| message.strip_suffix(&format!(" [{}]", kind.name())));
+            // One of our own errors starts with a position and a function, and is about to get them again.
+            let bare = bare.map(|bare| bare.splitn(3, ": ").last().unwrap_or(bare));
             return Err(Error::new(kind.unwrap_or(ErrorKind::InvalidArgument), bare.unwrap_or(&message)));
         }
         Ok(std::array::from_fn(|index| Value::at(self, first + index as c_int)))
@@ -126,10 +142,20 @@ impl Lua<'_> {
 
     /// Calls the user's function. Gives its results, or a reply that raises its error again.
     pub fn call_user(&self, function: Value) -> Result<std::result::Result<Replies, Reply>> {
+        // LuaJIT sets no limit of its own, and would overflow the C stack.
+        if self.state.depth.get() == MAX_DEPTH {
+            return Err(error!(
+                InvalidArgument,
+                "calls of group and withDevice are nested {MAX_DEPTH} deep, which is the limit"
+            ));
+        }
         function.push();
         let first = self.top().index;
+        self.state.depth.set(self.state.depth.get() + 1);
         // SAFETY: see the module's note.
-        if unsafe { ffi::lua_pcall(self.raw, 0, ffi::LUA_MULTRET, 0) } == 0 {
+        let status = unsafe { ffi::lua_pcall(self.raw, 0, ffi::LUA_MULTRET, 0) };
+        self.state.depth.set(self.state.depth.get() - 1);
+        if status == 0 {
             let results = (first..=self.top().index).map(Reply::Stacked).collect();
             return self.reserve(24).map(|()| Ok(Replies(results)));
         }
@@ -155,12 +181,31 @@ impl Lua<'_> {
         self.state.note_collection(heap.map_or(0, |bytes| bytes.real() as usize));
     }
 
+    #[cold]
+    fn check_extra_arguments(&self, function: &Function) -> Result<()> {
+        let own = c_int::from(function.name.contains(':'));
+        match (function.arity + 1..=self.arguments).find(|&position| self.arg(position).kind != Type::Nil) {
+            Some(extra) => Err(error!(
+                InvalidArgument,
+                "it takes {} arguments, got {} as argument {}",
+                function.arity - own,
+                self.arg(extra),
+                extra - own
+            )),
+            None => Ok(()),
+        }
+    }
+
     #[inline]
     fn run(&self, function: &Function) -> Result<Replies> {
+        if self.arguments > function.arity {
+            self.check_extra_arguments(function)?;
+        }
         if function.collects && self.state.is_heavy() {
             self.collect(false);
         }
-        let mut result = (function.body)(self);
+        let attempt = || if function.collects { cushion::check() } else { Ok(()) }.and_then(|()| (function.body)(self));
+        let mut result = attempt();
         if let Err(error) = &result {
             // SAFETY: see the module's note.
             unsafe { ffi::lua_settop(self.raw, self.arguments) };
@@ -168,7 +213,7 @@ impl Lua<'_> {
                 ErrorKind::InvalidArgument => {}
                 ErrorKind::OutOfMemory if function.collects => {
                     self.collect(true);
-                    result = (function.body)(self);
+                    result = attempt();
                 }
                 _ => crate::api::evict_closed(self),
             }

@@ -90,22 +90,27 @@ impl Builder {
         unsafe { ffi::lua_rawseti(self.0, SLOTS, slot as _) };
     }
 
-    /// Makes a class's metatable, and leaves its methods on the stack.
+    /// Makes a class's metatables, and leaves its methods on the stack.
     unsafe fn class<T: Object>(&self, state: &State, name: &CStr, functions: &[&'static [Function]]) {
         // SAFETY: see above.
         unsafe {
             ffi::lua_newtable(self.0);
             self.set_functions(functions, false);
-            ffi::lua_newtable(self.0);
-            ffi::lua_pushvalue(self.0, -2);
-            ffi::lua_setfield(self.0, -2, c"__index".as_ptr());
-            self.set_functions(functions, true);
-            self.set_text(c"__name", name);
-            self.set_text(c"__metatable", name);
-            ffi::lua_pushcfunction(self.0, finalize::<T>);
-            ffi::lua_setfield(self.0, -2, c"__gc".as_ptr());
-            state.metatables[T::METATABLE as usize - 1].set(Some(ffi::lua_topointer(self.0, -1)));
-            self.keep(T::METATABLE);
+            // Where the two are one slot, the second replaces the first.
+            for (slot, finalized) in [(T::LIGHT_METATABLE, false), (T::METATABLE, true)] {
+                ffi::lua_newtable(self.0);
+                ffi::lua_pushvalue(self.0, -2);
+                ffi::lua_setfield(self.0, -2, c"__index".as_ptr());
+                self.set_functions(functions, true);
+                self.set_text(c"__name", name);
+                self.set_text(c"__metatable", name);
+                if finalized {
+                    ffi::lua_pushcfunction(self.0, finalize::<T>);
+                    ffi::lua_setfield(self.0, -2, c"__gc".as_ptr());
+                }
+                state.metatables[slot as usize - 1].set(Some(ffi::lua_topointer(self.0, -1)));
+                self.keep(slot);
+            }
         }
     }
 }

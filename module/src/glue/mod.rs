@@ -5,6 +5,7 @@
 //! Results and errors are pushed after the body has returned.
 
 mod call;
+mod cushion;
 mod install;
 mod reply;
 mod state;

@@ -73,7 +73,7 @@ impl Reply {
 
     /// # Safety
     /// `raw` is running one of the module's closures, in a place where a Lua error is harmless.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn push(self, raw: *mut lua_State) {
         // SAFETY: the caller's promise.
         unsafe {
@@ -86,14 +86,16 @@ impl Reply {
                 Self::Number(value) => ffi::lua_pushnumber(raw, if value.is_nan() { f64::NAN } else { value }),
                 Self::Stacked(index) | Self::Raise(index) => ffi::lua_pushvalue(raw, index),
                 Self::Work(work) if work.is_nothing() => _ = ffi::lua_rawgeti(raw, SLOTS, Slot::NoWork as _),
-                Self::Work(work) => push_object(raw, work),
-                Self::Tensor(tensor) => push_object(raw, tensor),
-                Self::Communicator(comm) => push_object(raw, comm),
+                Self::Work(work) if work.holds_nothing() => push_object(raw, work, Work::LIGHT_METATABLE),
+                Self::Work(work) => push_object(raw, work, Work::METATABLE),
+                Self::Tensor(tensor) => push_object(raw, tensor, Tensor::METATABLE),
+                Self::Communicator(comm) => push_object(raw, comm, Slot::CommunicatorMeta),
                 other => other.push_compound(raw),
             }
         }
     }
 
+    #[inline(never)]
     unsafe fn push_compound(self, raw: *mut lua_State) {
         // SAFETY: as for `push`.
         unsafe {
@@ -138,11 +140,11 @@ pub(super) unsafe fn new_userdata<'a, T>(raw: *mut lua_State, value: T) -> &'a m
 }
 
 #[inline]
-unsafe fn push_object<T: Object>(raw: *mut lua_State, value: T) {
+unsafe fn push_object<T: Object>(raw: *mut lua_State, value: T, metatable: Slot) {
     // SAFETY: as for `Reply::push`.
     unsafe {
         new_userdata(raw, value);
-        ffi::lua_rawgeti(raw, SLOTS, T::METATABLE as _);
+        ffi::lua_rawgeti(raw, SLOTS, metatable as _);
         ffi::lua_setmetatable(raw, -2);
     }
 }

@@ -23,6 +23,8 @@ const COMMUNICATOR_WEIGHT: usize = 16 << 20;
 /// A Rust value in a userdata, which holds an `Option` of it: `None` once it is freed or finalized.
 pub trait Object: 'static {
     const METATABLE: Slot;
+    /// For values that need no finalizer.
+    const LIGHT_METATABLE: Slot = Self::METATABLE;
     const NOUN: &'static str;
 }
 
@@ -38,6 +40,7 @@ impl Object for Rc<Communicator> {
 
 impl Object for Work {
     const METATABLE: Slot = Slot::WorkMeta;
+    const LIGHT_METATABLE: Slot = Slot::LightWorkMeta;
     const NOUN: &'static str = "a work";
 }
 
@@ -84,7 +87,9 @@ pub struct State {
     pub keys: RefCell<HashMap<DeviceKey, i64>>,
     pub last_key: RefCell<(DeviceKey, i64)>,
     pub loose: Arc<Loose>,
-    pub(super) metatables: [Cell<Option<*const c_void>>; 3],
+    pub(super) metatables: [Cell<Option<*const c_void>>; 4],
+    /// How many of the user's functions we are inside.
+    pub(super) depth: Cell<usize>,
     /// What the chunk names of this package's Lua files start with.
     pub(super) own_sources: Vec<u8>,
     /// Arguments on their way into a protected call.

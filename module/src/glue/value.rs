@@ -180,6 +180,9 @@ impl<'a> Value<'a> {
     /// A position from 1 to `count`, made 0-based.
     #[inline]
     pub fn position(self, what: impl Display, count: usize) -> Result<usize> {
+        if count == 0 {
+            return Err(error!(InvalidArgument, "{what} is {self}, but there is none to choose from"));
+        }
         self.whole(what, 1, count).map(|position| position - 1)
     }
 
@@ -217,8 +220,12 @@ impl<'a> Value<'a> {
     /// Lends what a userdata of that class holds to `borrower`, which must not run Lua.
     #[inline]
     pub fn object<T: Object, R>(self, borrower: impl FnOnce(&mut Option<T>) -> R) -> Option<R> {
-        let is_one = self.kind == Type::Userdata
-            && self.metatable() == self.lua.state.metatables[T::METATABLE as usize - 1].get();
+        let is_class = |metatable| {
+            [T::METATABLE, T::LIGHT_METATABLE]
+                .iter()
+                .any(|&slot| self.lua.state.metatables[slot as usize - 1].get() == Some(metatable))
+        };
+        let is_one = self.kind == Type::Userdata && self.metatable().is_some_and(is_class);
         // SAFETY: only userdata of that class get this metatable, and no other borrow is alive while Lua is not running.
         is_one.then(|| borrower(unsafe { &mut *ffi::lua_touserdata(self.lua.raw, self.index).cast() }))
     }
@@ -246,8 +253,7 @@ impl<'a> Value<'a> {
     pub fn element(self, position: i64) -> Value<'a> {
         assert!(self.kind == Type::Table);
         // SAFETY: see the module's note.
-        unsafe { ffi::lua_rawgeti(self.lua.raw, self.index, position as _) };
-        self.lua.top()
+        self.lua.pushed(unsafe { ffi::lua_rawgeti(self.lua.raw, self.index, position as _) })
     }
 
     /// Replaces the key on top of the stack with its value in this table.
@@ -255,8 +261,7 @@ impl<'a> Value<'a> {
     pub fn look_up_top(self) -> Value<'a> {
         assert!(self.kind == Type::Table);
         // SAFETY: see the module's note.
-        unsafe { ffi::lua_rawget(self.lua.raw, self.index) };
-        self.lua.top()
+        self.lua.pushed(unsafe { ffi::lua_rawget(self.lua.raw, self.index) })
     }
 
     /// Removes a key that the table has.
@@ -292,6 +297,56 @@ impl<'a> Value<'a> {
             }
         }
         Ok(())
+    }
+
+    /// The type of a table's first key in the order of `next`: nil if it is empty.
+    #[inline]
+    pub fn first_key(self) -> Type {
+        assert!(self.kind == Type::Table);
+        // SAFETY: see the module's note.
+        unsafe {
+            ffi::lua_pushnil(self.lua.raw);
+            if ffi::lua_next(self.lua.raw, self.index) == 0 {
+                return Type::Nil;
+            }
+            let kind = Type::of(ffi::lua_type(self.lua.raw, -2));
+            ffi::lua_pop(self.lua.raw, 2);
+            kind
+        }
+    }
+
+    /// The quick way through a table that holds live objects of one class under the keys 1 to n, and nothing else.
+    /// False as soon as it turns out otherwise, or `take`, which must not run Lua, declines one.
+    #[inline]
+    pub fn take_objects<T: Object>(self, mut take: impl FnMut(&T) -> bool) -> bool {
+        assert!(self.kind == Type::Table);
+        let (raw, class) = (self.lua.raw, self.lua.state.metatables[T::METATABLE as usize - 1].get());
+        // SAFETY: see the module's note, and `object`.
+        unsafe {
+            ffi::lua_pushnil(raw);
+            let (key, mut position) = (ffi::lua_gettop(raw), 0.0);
+            while ffi::lua_next(raw, self.index) != 0 {
+                position += 1.0;
+                let held = ffi::lua_touserdata(raw, -1).cast::<Option<T>>();
+                let taken = ffi::lua_type(raw, key) == ffi::LUA_TNUMBER
+                    && ffi::lua_tonumber(raw, key) == position
+                    && !held.is_null()
+                    && ffi::lua_getmetatable(raw, -1) != 0
+                    && Some(ffi::lua_topointer(raw, -1)) == class
+                    && (*held).as_ref().is_some_and(&mut take);
+                ffi::lua_settop(raw, if taken { key } else { key - 1 });
+                if !taken {
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    #[inline]
+    pub fn is_same(self, other: Value) -> bool {
+        // SAFETY: see the module's note.
+        self.index != 0 && other.index != 0 && unsafe { ffi::lua_rawequal(self.lua.raw, self.index, other.index) } != 0
     }
 
     /// The highest key of a table whose keys are all positions, up to `limit`, and how many keys it has.
@@ -334,6 +389,9 @@ impl<'a> Value<'a> {
     ) -> Result<()> {
         if self.kind == Type::Nil {
             return Ok(());
+        } else if self.kind == Type::Table && self.has_metatable() {
+            // An inherited option would be passed over in silence.
+            return Err(error!(InvalidArgument, "options must be a plain table, got one with a metatable"));
         }
         self.expect(Type::Table, "options", "a table")?.each(|key, value| {
             match key.bytes().and_then(|text| keys.iter().find(|known| known.as_bytes() == text)) {

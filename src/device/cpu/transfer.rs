@@ -126,7 +126,7 @@ unsafe fn fold_tile<E: Element, const N: usize>(
     let tile = E::narrow_all(&total);
     for (index, target) in targets.iter().enumerate() {
         // SAFETY: as above.
-        unsafe { store((target + offset) as *mut [E; N], &tile, streamed >> index & 1 == 1) };
+        unsafe { store((target + offset) as *mut [E; N], &tile, streamed.unbounded_shr(index as u32) & 1 == 1) };
     }
 }
 

@@ -76,7 +76,11 @@ pub fn probe() -> Result<Probe> {
             Ok(version) => version,
             Err(cause) if cause.message().contains("CUDA_ERROR_NO_DEVICE") => 0,
             Err(cause) => {
-                let advice = "mend the NVIDIA driver, or set LUA_NCCL_BACKEND=cpu to run without it";
+                // cudarc opens libcuda.so first, and the toolkit's stub of that name cannot even name its status.
+                let advice = match cause.message().contains("(34)") {
+                    true => "libcuda.so is the CUDA toolkit's stub: take its folder out of LD_LIBRARY_PATH",
+                    false => "mend the NVIDIA driver, or set LUA_NCCL_BACKEND=cpu to run without it",
+                };
                 return Err(Error::new(cause.kind(), format!("{}; {advice}", cause.message())));
             }
         };

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::with_element;
 
 /// Enough blocks to fill any GPU, and few enough for the host to join their results at once.
-const SUMMARY_BLOCKS: usize = 1024;
+const SUMMARY_BLOCKS: usize = Pinned::BYTES / size_of::<Partial>();
 /// `TILE` in `kernels/cast.cu`.
 const CAST_TILE: usize = THREADS * 8;
 
@@ -55,17 +55,14 @@ pub unsafe fn summarize(
     [a, b]: [usize; 2],
     summary: Summary,
 ) -> Result<Partial> {
-    let mut partials = stream.gpu.partials.lock();
-    let out = match &mut *partials {
-        Some(pinned) => pinned.address(),
-        none => none.insert(Pinned::new(stream.gpu, SUMMARY_BLOCKS * size_of::<Partial>())?).address(),
-    };
+    let partials = Pinned::new(stream.gpu)?;
+    let out = partials.address();
     let (blocks, op) = ((count * dtype.size()).div_ceil(BLOCK_BYTES).min(SUMMARY_BLOCKS), summary as u32);
     let arguments = &mut [argument(&a), argument(&b), argument(&count), argument(&out), argument(&op)];
     // SAFETY: these are the parameters in summarize.cu, and `out` holds a result for each block.
     unsafe { kernels::launch(stream, (Kernel::Summarize, dtype), blocks, arguments) }?;
     stream.synchronize()?;
-    // SAFETY: the kernel has written them, and the lock keeps other summaries out.
+    // SAFETY: the kernel has written them.
     let parts = unsafe { std::slice::from_raw_parts(out as *const Partial, blocks) };
     Ok(parts[1..].iter().fold(parts[0], |total, &part| total.join(part, summary)))
 }

@@ -1,15 +1,16 @@
 //! One physical GPU: its primary context, its memory pool and what is cached for it.
 
 use std::ffi::{CStr, c_void};
-use std::sync::OnceLock;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUpointer_attribute as PointerAttribute};
+use once_cell::sync::OnceCell;
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
 use super::driver::{cu, cu_get};
 use super::kernels::Kernels;
-use super::{Event, Pinned, Stream};
-use crate::device::lazily;
+use super::{Event, Stream};
 use crate::error::Result;
 use crate::{error, refuse};
 
@@ -23,22 +24,31 @@ unsafe impl<T> Sync for Handle<T> {}
 
 /// Held while several ranks' kernels are launched, and around driver calls that wait for a whole GPU.
 /// Such a call between two ranks' launches would wait for the first kernel, which waits for the second.
+pub static LAUNCHING: ReentrantMutex<()> = ReentrantMutex::new(());
+
+static LAUNCHES_SEVERAL: AtomicBool = AtomicBool::new(false);
+
+/// [`LAUNCHING`], for work on several ranks.
 pub fn launch_lock() -> ReentrantMutexGuard<'static, ()> {
-    static LAUNCHING: ReentrantMutex<()> = ReentrantMutex::new(());
+    LAUNCHES_SEVERAL.store(true, Relaxed);
     LAUNCHING.lock()
+}
+
+/// [`LAUNCHING`], if this process launches several ranks at all. With a thread per rank, it would only stall them.
+pub(super) fn load_lock() -> Option<ReentrantMutexGuard<'static, ()>> {
+    LAUNCHES_SEVERAL.load(Relaxed).then(|| LAUNCHING.lock())
 }
 
 /// Nothing is made on a GPU until it is used, so that each process of a job touches only its own.
 pub struct Gpu {
     pub ordinal: usize,
     device: sys::CUdevice,
-    context: OnceLock<Handle<sys::CUcontext>>,
-    pool: OnceLock<Handle<sys::CUmemoryPool>>,
-    cleanup: OnceLock<Stream>,
+    context: OnceCell<Handle<sys::CUcontext>>,
+    pool: OnceCell<Handle<sys::CUmemoryPool>>,
+    cleanup: OnceCell<Stream>,
     pub(super) kernels: Kernels,
     pub(super) spare_events: Mutex<Vec<Handle<sys::CUevent>>>,
-    /// Where a summary's blocks leave their results.
-    pub(super) partials: Mutex<Option<Pinned>>,
+    pub(super) spare_pinned: Mutex<Vec<usize>>,
     /// Owners of foreign memory that queued work still uses.
     parked: Mutex<Vec<(Event, Box<dyn Send>)>>,
 }
@@ -64,19 +74,19 @@ impl Gpu {
             ordinal,
             // SAFETY: it takes a plain value.
             device: unsafe { cu_get!(cuDeviceGet(ordinal as i32)) }?,
-            context: OnceLock::new(),
-            pool: OnceLock::new(),
-            cleanup: OnceLock::new(),
+            context: OnceCell::new(),
+            pool: OnceCell::new(),
+            cleanup: OnceCell::new(),
             kernels: Kernels::default(),
             spare_events: Mutex::default(),
-            partials: Mutex::default(),
+            spare_pinned: Mutex::default(),
             parked: Mutex::default(),
         })
     }
 
     pub(super) fn context(&self) -> Result<sys::CUcontext> {
         // SAFETY: the device is valid. The context is kept for the life of the process.
-        Ok(lazily(&self.context, || unsafe { cu_get!(cuDevicePrimaryCtxRetain(self.device)) }.map(Handle))?.0)
+        Ok(self.context.get_or_try_init(|| unsafe { cu_get!(cuDevicePrimaryCtxRetain(self.device)) }.map(Handle))?.0)
     }
 
     /// Whether anything has been done on this GPU.
@@ -85,14 +95,18 @@ impl Gpu {
     }
 
     pub fn enter(&self) -> Result<ContextGuard> {
-        let context = self.context()?;
         // SAFETY: it only reports.
-        let pushed = unsafe { cu_get!(cuCtxGetCurrent()) }? != context;
-        if pushed {
-            // SAFETY: the context is retained, and the guard pops it.
-            unsafe { cu!(cuCtxPushCurrent_v2(context)) }?;
+        if unsafe { cu_get!(cuCtxGetCurrent()) }? == self.context()? {
+            return Ok(ContextGuard { pushed: false, _one_thread: std::marker::PhantomData });
         }
-        Ok(ContextGuard { pushed, _one_thread: std::marker::PhantomData })
+        self.shield()
+    }
+
+    /// Like [`Gpu::enter`], around calls that may replace the current context, as NCCL's do.
+    pub fn shield(&self) -> Result<ContextGuard> {
+        // SAFETY: the context is retained, and the guard pops it.
+        unsafe { cu!(cuCtxPushCurrent_v2(self.context()?)) }?;
+        Ok(ContextGuard { pushed: true, _one_thread: std::marker::PhantomData })
     }
 
     fn attribute(&self, attribute: Attribute) -> Result<i32> {
@@ -110,6 +124,10 @@ impl Gpu {
     pub fn capability(&self) -> Result<(i32, i32)> {
         let major = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         Ok((major, self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?))
+    }
+
+    pub(super) fn multiprocessors(&self) -> Result<usize> {
+        Ok(self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize)
     }
 
     pub fn total_memory(&self) -> Result<usize> {
@@ -148,7 +166,7 @@ impl Gpu {
                 set.inspect_err(|_| _ = cu!(cuMemPoolDestroy(pool))).map(|()| Handle(pool))
             }
         };
-        Ok(lazily(&self.pool, make)?.0)
+        Ok(self.pool.get_or_try_init(make)?.0)
     }
 
     /// Lets `peer` use this GPU's tensors directly where the hardware can. Enabling peer access does not cover pools.
@@ -178,29 +196,52 @@ impl Gpu {
 
     /// A stream for frees that must wait for overlapped work, so that no device's stream has to.
     pub fn cleanup_stream(&'static self) -> Result<Stream> {
-        lazily(&self.cleanup, || Stream::create(self, false)).copied()
+        self.cleanup.get_or_try_init(|| Stream::create(self, false)).copied()
     }
 
-    /// Refuses a range that the driver does not know as this GPU's memory.
-    pub fn check_range(&self, address: usize, bytes: usize) -> Result<()> {
-        let _context = self.enter()?;
-        let (mut kind, mut ordinal, mut start, mut size) = (0u32, 0i32, 0usize, 0usize);
+    /// The GPU that the driver knows `address` to be on, its allocation, and whether the host may use it too.
+    fn locate(&self, address: usize) -> Result<Option<(usize, Range<usize>, bool)>> {
+        let (mut kind, mut ordinal, mut start, mut size, mut managed) = (0u32, 0i32, 0usize, 0usize, 0u32);
         let mut attributes = [
             PointerAttribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             PointerAttribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
             PointerAttribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
             PointerAttribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+            PointerAttribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
         ];
-        let mut values: [*mut c_void; 4] =
-            [(&raw mut kind).cast(), (&raw mut ordinal).cast(), (&raw mut start).cast(), (&raw mut size).cast()];
-        // SAFETY: each value has its attribute's type. An unknown address leaves zeros.
-        unsafe { cu!(cuPointerGetAttributes(4, attributes.as_mut_ptr(), values.as_mut_ptr(), address as u64)) }?;
-        if kind != sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32 {
-            refuse!("is {address:#x}, which is not GPU memory; host memory needs device='cpu'");
-        } else if ordinal as usize != self.ordinal {
+        let mut values: [*mut c_void; 5] = [
+            (&raw mut kind).cast(),
+            (&raw mut ordinal).cast(),
+            (&raw mut start).cast(),
+            (&raw mut size).cast(),
+            (&raw mut managed).cast(),
+        ];
+        // SAFETY: each value has its attribute's type. It needs no context, and an unknown address leaves zeros.
+        unsafe { cu!(cuPointerGetAttributes(5, attributes.as_mut_ptr(), values.as_mut_ptr(), address as u64)) }?;
+        let on_gpu = kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32;
+        Ok(on_gpu.then_some((ordinal as usize, start..start + size, managed != 0)))
+    }
+
+    /// Refuses an address that only GPUs can use.
+    pub fn check_host_address(&self, address: usize) -> Result<()> {
+        match self.locate(address) {
+            Ok(Some((ordinal, _, false))) => {
+                refuse!("is {address:#x}, which is memory of GPU {}: give its device", ordinal + 1)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses a range that the driver does not know as this GPU's memory.
+    pub fn check_range(&self, address: usize, bytes: usize) -> Result<()> {
+        let _context = self.enter()?;
+        let Some((ordinal, allocation, _)) = self.locate(address)? else {
+            refuse!("is {address:#x}, which is not GPU memory; host memory needs device='cpu'")
+        };
+        if ordinal != self.ordinal {
             refuse!("is memory of GPU {}, but the device is on GPU {}", ordinal + 1, self.ordinal + 1);
         }
-        let available = (start + size).saturating_sub(address);
+        let available = allocation.end.saturating_sub(address);
         if bytes > available {
             refuse!("has {available} bytes allocated after it, but the tensor needs {bytes}");
         }

@@ -2,14 +2,14 @@
 //! driver compiles only what a program uses.
 
 use std::ffi::c_void;
-use std::sync::OnceLock;
 
 use cudarc::driver::sys;
+use once_cell::sync::OnceCell;
 
+use super::Stream;
 use super::driver::{cu, cu_get};
-use super::gpu::Handle;
-use super::{Stream, launch_lock};
-use crate::device::{DType, lazily};
+use super::gpu::{Handle, load_lock};
+use crate::device::DType;
 use crate::error::Result;
 
 /// `THREADS` in the kernels.
@@ -36,7 +36,7 @@ macro_rules! ptx {
 static PTX: [[&str; 10]; 4] = ptx!("transfer" "update" "summarize" "cast");
 
 #[derive(Default)]
-pub struct Kernels([[OnceLock<Handle<sys::CUfunction>>; 10]; 4]);
+pub struct Kernels([[OnceCell<Handle<sys::CUfunction>>; 10]; 4]);
 
 /// The address of a kernel argument.
 pub fn argument<T>(value: &T) -> *mut c_void {
@@ -53,8 +53,8 @@ pub unsafe fn launch(
 ) -> Result<()> {
     let _context = stream.gpu.enter()?;
     let cell = &stream.gpu.kernels.0[kernel as usize][dtype as usize];
-    let _loading = cell.get().is_none().then(launch_lock);
-    let function = lazily(cell, || {
+    let _loading = cell.get().is_none().then(load_lock);
+    let function = cell.get_or_try_init(|| {
         // SAFETY: the PTX ends with a NUL. The module is kept for the life of the process.
         unsafe {
             let module = cu_get!(cuModuleLoadData(PTX[kernel as usize][dtype as usize].as_ptr().cast()))?;

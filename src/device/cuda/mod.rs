@@ -9,6 +9,6 @@ mod stream;
 pub mod transfer;
 
 pub use driver::{Probe, probe};
-pub use gpu::{ContextGuard, Gpu, launch_lock};
+pub use gpu::{ContextGuard, Gpu, LAUNCHING, launch_lock};
 pub use pinned::Pinned;
 pub use stream::{Event, Stream};

@@ -3,25 +3,27 @@
 use cudarc::driver::sys;
 
 use super::Gpu;
-use super::driver::{cu, cu_get};
+use super::driver::cu_get;
 use crate::error::Result;
 
-/// Zeroed and page-aligned, at the same address for the host and every GPU. Dropping it may wait for the GPU.
+/// [`Pinned::BYTES`] of unspecified bytes, page-aligned, at the same address for the host and every GPU.
+/// Dropping it keeps it for reuse, since a free would wait for the whole GPU.
 pub struct Pinned {
     gpu: &'static Gpu,
     address: usize,
 }
 
 impl Pinned {
-    pub fn new(gpu: &'static Gpu, bytes: usize) -> Result<Self> {
+    pub const BYTES: usize = 32 << 10;
+
+    pub fn new(gpu: &'static Gpu) -> Result<Self> {
+        if let Some(address) = gpu.spare_pinned.lock().pop() {
+            return Ok(Self { gpu, address });
+        }
         let _context = gpu.enter()?;
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
-        // SAFETY: the driver gives `bytes` bytes, which are then cleared.
-        unsafe {
-            let start = cu_get!(cuMemHostAlloc(bytes, flags))?;
-            start.cast::<u8>().write_bytes(0, bytes);
-            Ok(Self { gpu, address: start as usize })
-        }
+        // SAFETY: it takes plain values.
+        Ok(Self { gpu, address: unsafe { cu_get!(cuMemHostAlloc(Self::BYTES, flags)) }? as usize })
     }
 
     pub fn address(&self) -> usize {
@@ -31,7 +33,6 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        // SAFETY: `new` allocated it.
-        let _ = self.gpu.enter().and_then(|_context| unsafe { cu!(cuMemFreeHost(self.address as *mut _)) });
+        self.gpu.spare_pinned.lock().push(self.address);
     }
 }

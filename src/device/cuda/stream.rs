@@ -12,6 +12,8 @@ use crate::refuse;
 
 /// The highest priority: the driver clamps it to its own range.
 const URGENT: i32 = -100;
+/// `CU_STREAM_PER_THREAD`.
+const PER_THREAD: usize = 2;
 
 #[derive(Clone, Copy)]
 pub struct Stream {
@@ -48,6 +50,9 @@ impl Stream {
 
     /// Refuses a stream of another GPU or context.
     pub fn check_context(self) -> Result<()> {
+        if self.handle == PER_THREAD {
+            refuse!("the per-thread default stream cannot be used, since calls are launched from several threads");
+        }
         let _context = self.gpu.enter()?;
         let mut context = std::ptr::null_mut();
         // SAFETY: the stream is valid by construction.
@@ -153,14 +158,18 @@ impl Stream {
         }
     }
 
-    /// Stores `value` once the work queued so far is done.
+    /// Stores `value`, which is above the last, once the work queued so far is done.
     ///
     /// # Safety
     /// `address` is 8 aligned bytes of [`Pinned`](super::Pinned) memory that stay valid until then.
     pub unsafe fn write_when_done(self, address: usize, value: u64) -> Result<()> {
         let _context = self.gpu.enter()?;
         // SAFETY: the caller's promise.
-        unsafe { cu!(cuStreamWriteValue64_v2(self.raw(), address as u64, value, 0)) }
+        let write =
+            |offset, half| unsafe { cu!(cuStreamWriteValue32_v2(self.raw(), address as u64 + offset, half, 0)) };
+        // Not every GPU writes 64 bits. With the low half first, a reader never sees more than is true.
+        write(0, value as u32)?;
+        if value >> 32 == 0 { Ok(()) } else { write(4, (value >> 32) as u32) }
     }
 }
 

@@ -6,30 +6,39 @@ use crate::device::{DType, Op, Transfer};
 use crate::error::Result;
 
 const WORDS: usize = 254;
+// The longest transfer fits in an empty table.
+const _: () = assert!(2 + 2 * crate::settings::MAX_DEVICES <= WORDS);
+/// Enough blocks on each multiprocessor to keep memory busy, with half its registers left for other kernels.
+const OVERLAPPED_BLOCKS: usize = 2;
 
 /// `Table` in `kernels/transfer.cu`. Two-word headers fill `words` from the front, addresses from the back.
 #[repr(C)]
 struct Table {
-    transfers: u32,
-    op: u32,
+    tiles: u32,
+    transfers: u16,
+    op: u16,
     /// A bit per transfer whose addresses are not all alike modulo 16. Each takes four words, so 64 bits are enough.
     skewed: u64,
     words: [u64; WORDS],
 }
 
-struct Launch {
+/// Independent transfers on their way to a stream.
+pub struct Queue {
+    stream: Stream,
+    overlapped: bool,
     table: Table,
     dtype: DType,
     /// Unset while there are only copies, which fit any op.
     op: Option<Op>,
-    blocks: usize,
     addresses_from: usize,
 }
 
-impl Launch {
-    fn new(dtype: DType) -> Self {
-        let table = Table { transfers: 0, op: 0, skewed: 0, words: [0; WORDS] };
-        Self { table, dtype, op: None, blocks: 0, addresses_from: WORDS }
+impl Queue {
+    /// An `overlapped` queue leaves room on the GPU for other work.
+    #[inline]
+    pub fn new(stream: Stream, overlapped: bool) -> Self {
+        let table = Table { tiles: 0, transfers: 0, op: 0, skewed: 0, words: [0; WORDS] };
+        Self { stream, overlapped, table, dtype: DType::U8, op: None, addresses_from: WORDS }
     }
 
     fn place(&mut self, addresses: &[usize]) -> u64 {
@@ -39,48 +48,41 @@ impl Launch {
         self.addresses_from as u64 | (addresses.len() as u64) << 8
     }
 
-    /// Adds the transfer, unless it needs a launch of its own.
-    fn add(&mut self, transfer: &Transfer) -> bool {
+    /// Adds a transfer that is not empty, after launching those before it if it cannot join them.
+    ///
+    /// # Safety
+    /// Every address is valid on the stream's GPU for the transfer's elements, in the stream's order.
+    pub unsafe fn add(&mut self, transfer: &Transfer) -> Result<()> {
         let Transfer { sources, targets, count, dtype, op } = transfer;
-        let op = (sources.len() > 1).then_some(*op);
-        let (index, in_place) = (self.table.transfers as usize, sources == targets);
-        let words = 2 * (index + 1) + sources.len() + if in_place { 0 } else { targets.len() };
+        let (op, in_place) = ((sources.len() > 1).then_some(*op), sources == targets);
+        let words =
+            2 * (usize::from(self.table.transfers) + 1) + sources.len() + if in_place { 0 } else { targets.len() };
         if *dtype != self.dtype || op.zip(self.op).is_some_and(|(a, b)| a != b) || words > self.addresses_from {
-            return false;
+            self.flush()?;
         }
-        let from = self.place(sources);
+        let (index, from) = (usize::from(self.table.transfers), self.place(sources));
         let to = if in_place { from } else { self.place(targets) };
         self.table.words[2 * index] = *count as u64;
-        self.table.words[2 * index + 1] = self.blocks as u64 | from << 32 | to << 48;
+        self.table.words[2 * index + 1] = u64::from(self.table.tiles) | from << 32 | to << 48;
         let skewed = sources.iter().chain(targets).any(|address| (address ^ targets[0]) % 16 != 0);
         self.table.skewed |= u64::from(skewed) << index;
         self.table.transfers += 1;
-        self.op = self.op.or(op);
-        self.blocks += (count * dtype.size()).div_ceil(BLOCK_BYTES);
-        true
+        self.table.tiles += (count * dtype.size()).div_ceil(BLOCK_BYTES) as u32;
+        (self.dtype, self.op) = (*dtype, self.op.or(op));
+        Ok(())
     }
 
-    unsafe fn start(&mut self, stream: Stream) -> Result<()> {
-        self.table.op = self.op.unwrap_or_default() as u32;
-        // SAFETY: the kernel takes one table, whose addresses the caller vouches for.
-        unsafe { kernels::launch(stream, (Kernel::Transfer, self.dtype), self.blocks, &mut [argument(&self.table)]) }
+    /// Launches what has been added.
+    pub fn flush(&mut self) -> Result<()> {
+        if self.table.transfers == 0 {
+            return Ok(());
+        }
+        self.table.op = self.op.take().unwrap_or_default() as u16;
+        let most = if self.overlapped { OVERLAPPED_BLOCKS * self.stream.gpu.multiprocessors()? } else { usize::MAX };
+        let blocks = most.min(self.table.tiles as usize);
+        // SAFETY: the kernel takes one table, whose addresses the callers of `add` vouch for.
+        unsafe { kernels::launch(self.stream, (Kernel::Transfer, self.dtype), blocks, &mut [argument(&self.table)]) }?;
+        (self.table.tiles, self.table.transfers, self.table.skewed, self.addresses_from) = (0, 0, 0, WORDS);
+        Ok(())
     }
 }
-
-/// Queues independent transfers, none of them empty.
-///
-/// # Safety
-/// Every address is valid on the stream's GPU for its transfer's elements, in the stream's order.
-pub unsafe fn run_all(stream: Stream, transfers: &[Transfer]) -> Result<()> {
-    let mut rest = transfers;
-    while let Some(first) = rest.first() {
-        let mut launch = Launch::new(first.dtype);
-        rest = &rest[rest.iter().take_while(|transfer| launch.add(transfer)).count()..];
-        // SAFETY: the caller's promise.
-        unsafe { launch.start(stream) }?;
-    }
-    Ok(())
-}
-
-// The longest transfer fits in an empty table, so every launch takes at least one.
-const _: () = assert!(2 + 2 * crate::settings::MAX_DEVICES <= WORDS);

@@ -14,6 +14,8 @@ use crate::error::Result;
 pub struct Clique {
     pub library: &'static Library,
     comms: Vec<usize>,
+    /// The first rank's. On a thread with no context, NCCL would make one on GPU 0.
+    gpu: &'static Gpu,
     first: usize,
     size: usize,
     ended: AtomicBool,
@@ -38,18 +40,19 @@ impl Clique {
         size: usize,
     ) -> Result<Self> {
         let mut handles: Vec<Comm> = vec![std::ptr::null_mut(); gpus.len()];
-        let _context = gpus[0].enter()?;
-        // NCCL frees the communicators of a group that fails.
-        library.group(|| {
+        let _context = gpus[0].shield()?;
+        let joined = library.group(|| {
             handles.iter_mut().zip(gpus).enumerate().try_for_each(|(index, (handle, gpu))| {
                 let _context = gpu.enter()?;
                 // SAFETY: `handle` stays in place until the group ends.
                 let status = unsafe { (library.api.comm_init_rank)(handle, size as i32, id, (first + index) as i32) };
                 library.check("ncclCommInitRank", status)
             })
-        })?;
-        let comms = handles.into_iter().map(|handle| handle as usize).collect();
-        Ok(Self { library, comms, first, size, ended: AtomicBool::new(false) })
+        });
+        // A group that fails leaves its communicators to us, and dropping the clique aborts them.
+        let comms = handles.into_iter().filter(|handle| !handle.is_null()).map(|handle| handle as usize).collect();
+        let clique = Self { library, comms, gpu: gpus[0], first, size, ended: AtomicBool::new(false) };
+        joined.map(|()| clique)
     }
 
     pub fn handles(&self) -> Vec<usize> {
@@ -67,8 +70,6 @@ impl Clique {
         for (index, operands) in call.ranks.iter().enumerate().filter(|_| count > 0) {
             let (rank, (input, output)) = (self.first + index, operands.addresses());
             let (comm, stream) = (self.comms[index] as Comm, streams[index].handle() as nccl_sys::Stream);
-            // NCCL reads a null stream as the current GPU's.
-            let _context = streams[index].gpu.enter()?;
             // A rank with one buffer passes it for both, as NCCL wants for a broadcast in place.
             let (from, to) =
                 (if input == 0 { output } else { input } as _, if output == 0 { input } else { output } as _);
@@ -135,6 +136,7 @@ impl Clique {
     pub unsafe fn end(&self, abort: bool) {
         let end = if abort { self.library.api.comm_abort } else { self.library.api.comm_destroy };
         if !self.ended.swap(true, AcqRel) {
+            let _context = self.gpu.shield();
             for &comm in &self.comms {
                 // SAFETY: the caller's promise, and each handle gets here once. Nothing can be done about a failure.
                 unsafe { end(comm as Comm) };

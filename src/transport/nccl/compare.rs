@@ -1,5 +1,7 @@
 //! With `check`, ranks exchange their calls through NCCL and compare them before launching any.
 
+use std::collections::HashSet;
+
 use smallvec::smallvec;
 
 use super::{Link, Part, launch};
@@ -27,17 +29,20 @@ fn exchange(link: &Link, serial: u64, calls: &[Call], notes: &Buffer) -> Result<
 /// Errs with a mismatch unless every peer's calls go with these.
 pub fn compare(link: &Link, serial: u64, calls: &[Call], device: Device) -> Result<()> {
     let (rank, size) = (link.guarded.watch.rank, link.guarded.watch.size);
-    let judge = |call: &Call, peer: usize, other: &Note| match call.signature.matches(&other.signature()) {
-        true => Ok(()),
-        false => Err(Note::mismatch((rank, &call.note()), (peer, other))),
+    let (paired, collectives): (Vec<&Call>, Vec<_>) = calls.iter().partition(|call| call.signature.kind.is_paired());
+    let lanes: HashSet<_> = paired.iter().map(|call| (call.signature.kind, call.signature.root)).collect();
+    let note = |call: &Call| {
+        let directions =
+            [Kind::Send, Kind::Recv].into_iter().filter(|&kind| lanes.contains(&(kind, call.signature.root)));
+        call.note().among(if call.signature.kind.is_paired() { directions.count() } else { collectives.len() })
     };
+    let judge = |call: &Call, peer: usize, other: &Note| note(call).check(rank, (peer, other));
     let upload = |calls: &[&Call]| {
-        let notes: Vec<_> = calls.iter().map(|call| call.note()).collect();
+        let notes: Vec<_> = calls.iter().map(|call| note(call)).collect();
         let buffer = Buffer::allocate(device, DType::U8, notes.len() * NOTE_BYTES)?;
         buffer.write(bytemuck::cast_slice(&notes)).map(|()| buffer)
     };
-    let (paired, collectives): (Vec<_>, Vec<_>) = calls.iter().partition(|call| call.signature.kind.is_paired());
-    for call in collectives {
+    for &call in &collectives {
         let all = Buffer::allocate(device, DType::U8, size * NOTE_BYTES)?;
         let gather =
             hidden(Kind::AllGather, 0, call, Operands { input: Some(upload(&[call])?), output: Some(all.clone()) });

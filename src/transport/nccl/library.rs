@@ -2,11 +2,10 @@
 
 use std::ffi::CStr;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
 use nccl_sys::{Api, Status, UniqueId};
+use once_cell::sync::OnceCell;
 
-use crate::device::lazily;
 use crate::error;
 use crate::error::{Error, ErrorKind, Result};
 use crate::settings::{self, variable};
@@ -50,8 +49,8 @@ fn package_folders() -> Vec<PathBuf> {
 impl Library {
     /// Loads it at the first call that finds it.
     pub fn get() -> Result<&'static Self> {
-        static LOADED: OnceLock<Library> = OnceLock::new();
-        lazily(&LOADED, || {
+        static LOADED: OnceCell<Library> = OnceCell::new();
+        LOADED.get_or_try_init(|| {
             let configured = settings::current()?.library;
             Self::find(configured.as_deref()).inspect(|_| settings::fix_library(configured.clone()))
         })
@@ -119,6 +118,13 @@ impl Library {
         // SAFETY: it takes nothing.
         self.check("ncclGroupStart", unsafe { (self.api.group_start)() })?;
         let noted = calls();
+        if noted.is_err() {
+            let null = std::ptr::null_mut();
+            // NCCL would start the calls noted so far, which wait for the rest. After a call that it refuses, it
+            // drops them all.
+            // SAFETY: NCCL checks the communicator before it reads anything.
+            unsafe { (self.api.send)(null, 0, nccl_sys::DataType::Uint8, 0, null, null) };
+        }
         // SAFETY: it closes the group opened above.
         noted.and(self.check("ncclGroupEnd", unsafe { (self.api.group_end)() }))
     }

@@ -3,6 +3,7 @@
 //! The communicators are blocking ones, which launch at full speed. Deadlines come from a [`watchdog`],
 //! and from making the calls that may connect on a thread that can be given up.
 
+mod abandon;
 mod clique;
 mod compare;
 mod connections;
@@ -10,12 +11,13 @@ mod library;
 mod watchdog;
 
 use std::cell::RefCell;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
-use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use abandon::abandonable;
 use clique::Clique;
 pub use compare::compare;
 use connections::Connections;
@@ -24,39 +26,26 @@ use nccl_sys::UniqueId;
 use smallvec::SmallVec;
 use watchdog::Guarded;
 
-use super::{TICK, Watch};
+use super::Watch;
 use crate::collective::Call;
 use crate::device::cuda::{Gpu, Stream, launch_lock};
-use crate::device::pause;
 use crate::error;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::rendezvous::{Health, Standing};
+use crate::stopwatch::pause;
 
 /// Launches that may be unfinished before the next one waits. The driver's own queue, which blocks, is longer.
 const QUEUE: u64 = 128;
-
-/// Runs `task` on a thread of its own, and gives it up when `patience` errs.
-fn abandonable<T: Send + 'static>(
-    task: impl FnOnce() -> Result<T> + Send + 'static,
-    patience: impl Fn(Duration) -> Result<()>,
-) -> Result<T> {
-    let ((sender, receiver), start) = (channel(), Instant::now());
-    let thread = std::thread::Builder::new().name("nccl-connect".into()).spawn(move || _ = sender.send(task()));
-    thread.map_err(|cause| Error::io("start a thread", cause))?;
-    loop {
-        match receiver.recv_timeout(TICK) {
-            Ok(result) => return result,
-            Err(RecvTimeoutError::Timeout) => patience(start.elapsed())?,
-            Err(RecvTimeoutError::Disconnected) => return Err(error!(Nccl, "the thread that was calling NCCL ended")),
-        }
-    }
-}
+/// After this long, waiting is left to the driver, which also reports a kernel that has faulted.
+const BRIEF: Duration = Duration::from_millis(1);
 
 /// A connected communicator.
 pub struct Link {
     guarded: Arc<Guarded>,
     watchdog: Option<JoinHandle<()>>,
     connections: RefCell<Connections>,
+    /// The same on every rank, so that all can take several communicators in one order.
+    pub order: u64,
 }
 
 impl Link {
@@ -91,7 +80,12 @@ impl Link {
         let clique = abandonable(move || Clique::connect(library, id, &own, first, size), patience);
         let (guarded, watchdog) =
             Guarded::start(watch.clone(), clique.map_err(|error| lost().unwrap_or(error))?, &gpus)?;
-        Ok(Self { guarded, watchdog: Some(watchdog), connections: RefCell::default() })
+        Ok(Self {
+            guarded,
+            watchdog: Some(watchdog),
+            connections: RefCell::default(),
+            order: BuildHasherDefault::<DefaultHasher>::new().hash_one(id.0),
+        })
     }
 
     /// The `ncclComm_t` of each rank held here.
@@ -102,6 +96,21 @@ impl Link {
     /// Lets the watchdog see when launch `serial`, which nobody is waiting for, has finished.
     pub fn mark(&self, streams: &[Stream], overlapped: bool, serial: u64) -> Result<()> {
         self.guarded.mark(streams, overlapped, serial)
+    }
+
+    /// Waits a moment for launch `serial`. Asking the driver costs microseconds for each stream, even one that is done.
+    pub fn finishes_soon(&self, streams: &[Stream], serial: u64) -> Result<bool> {
+        self.mark(streams, false, serial)?;
+        let start = Instant::now();
+        while self.guarded.marked() < serial && start.elapsed() < BRIEF {
+            std::hint::spin_loop();
+        }
+        Ok(self.guarded.marked() >= serial)
+    }
+
+    /// Whether a launch that was given up is still inside NCCL.
+    pub fn is_connecting(&self) -> bool {
+        self.guarded.connecting.load(Acquire)
     }
 
     /// Takes in what the streams have finished.
@@ -126,8 +135,8 @@ impl Drop for Link {
     fn drop(&mut self) {
         self.guarded.catch_up();
         self.guarded.close();
-        // Releasing may wait for the peers, which only the watchdog does if they are other processes.
-        if !self.guarded.spans_processes() {
+        // Releasing waits for the GPU. A finalizer leaves that to the watchdog if it could mean another process.
+        if !watchdog::any_spans_processes() {
             self.watchdog.take().map(JoinHandle::join);
         }
     }
@@ -149,7 +158,7 @@ unsafe fn enqueue<'a>(parts: impl Iterator<Item = (&'a Guarded, &'a [Call], &'a 
     if let Some(failure) = parts.clone().find_map(|(guarded, ..)| guarded.watch.progress.failure()) {
         return Err(failure.clone());
     }
-    let _context = streams[0].gpu.enter()?;
+    let _context = streams[0].gpu.shield()?;
     let mut calls = parts.flat_map(|(guarded, calls, streams)| calls.iter().map(move |call| (guarded, call, streams)));
     // SAFETY: the caller's promise, and a clique that has not failed does not end while it is in use.
     first

@@ -4,6 +4,7 @@
 //! The thread learns of progress from memory that the streams write: a driver call could block behind
 //! another thread's, which is itself waiting for the stalled kernel.
 
+use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Once, Weak};
@@ -13,11 +14,11 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use super::clique::Clique;
-use crate::device::cuda::{Gpu, Pinned, Stream, launch_lock};
-use crate::device::pause;
+use crate::device::cuda::{Gpu, LAUNCHING, Pinned, Stream};
 use crate::error;
 use crate::error::{Error, Result};
 use crate::rendezvous::Standing;
+use crate::stopwatch::{Stopwatch, pause};
 use crate::transport::{TICK, Watch};
 
 /// How long an exiting process lets NCCL deliver what its finished calls have sent.
@@ -33,7 +34,7 @@ pub struct Guarded {
     /// Whether a launch is on a thread of its own, where NCCL may be stuck connecting and cannot be aborted.
     pub connecting: AtomicBool,
     /// For each rank, the last launch that its device's stream has finished, and the last of its own stream.
-    marks: Pinned,
+    marks: ManuallyDrop<Pinned>,
     ranks: usize,
     closing: Mutex<bool>,
     wake: Condvar,
@@ -42,6 +43,11 @@ pub struct Guarded {
 
 static GUARDED: Mutex<Vec<Weak<Guarded>>> = Mutex::new(Vec::new());
 static OWNER: AtomicU32 = AtomicU32::new(0);
+
+/// Whether this process has a communicator with other processes, whose kernels anything on the GPU may be behind.
+pub fn any_spans_processes() -> bool {
+    GUARDED.lock().iter().any(|guarded| guarded.strong_count() > 0)
+}
 
 /// Ends the communicators that span processes, since `os.exit` runs no finalizer.
 extern "C" fn at_exit() {
@@ -62,6 +68,7 @@ extern "C" fn at_exit() {
     while all.iter().any(is_busy) && start.elapsed() < EXIT_GRACE {
         pause(start.elapsed());
     }
+    all.iter().filter_map(|guarded| guarded.watch.peers.as_ref()).for_each(|peers| peers.close_store());
 }
 
 impl Guarded {
@@ -71,12 +78,13 @@ impl Guarded {
             clique,
             in_use: Mutex::new(()),
             connecting: AtomicBool::new(false),
-            marks: Pinned::new(gpus[0], gpus.len() * size_of::<[u64; 2]>())?,
+            marks: ManuallyDrop::new(Pinned::new(gpus[0])?),
             ranks: gpus.len(),
             closing: Mutex::new(false),
             wake: Condvar::new(),
             released: AtomicBool::new(false),
         });
+        guarded.marks().iter().flatten().for_each(|mark| mark.store(0, Relaxed));
         let shared = guarded.clone();
         let thread = std::thread::Builder::new().name("nccl-watchdog".into()).spawn(move || {
             shared.patrol();
@@ -101,23 +109,28 @@ impl Guarded {
     }
 
     fn marks(&self) -> &[[AtomicU64; 2]] {
-        // SAFETY: the memory is that large, aligned and zeroed, and the GPU writes whole words.
+        // SAFETY: the memory is large enough and aligned, and the GPU writes whole words.
         unsafe { std::slice::from_raw_parts(self.marks.address() as *const _, self.ranks) }
     }
 
     /// Has each rank's stream say when it has passed launch `serial`.
     pub fn mark(&self, streams: &[Stream], overlapped: bool, serial: u64) -> Result<()> {
         streams.iter().zip(self.marks()).try_for_each(|(stream, marks)| {
-            // SAFETY: the marks are pinned, and freeing them waits for the GPU.
+            // SAFETY: the marks are pinned, and never freed.
             unsafe { stream.write_when_done(marks[usize::from(overlapped)].as_ptr() as usize, serial) }
         })
     }
 
-    /// Takes in what the streams have finished. NCCL runs a communicator's launches in order, whatever their streams.
+    /// The last launch that all ranks have marked. NCCL runs a communicator's launches in order, whatever their streams.
+    #[inline]
+    pub fn marked(&self) -> u64 {
+        self.marks().iter().map(|[plain, own]| plain.load(Acquire).max(own.load(Acquire))).min().unwrap_or(0)
+    }
+
+    /// Takes in what the streams have finished.
     pub fn catch_up(&self) {
-        let marked = self.marks().iter().map(|[plain, own]| plain.load(Acquire).max(own.load(Acquire))).min();
         let progress = &self.watch.progress;
-        progress.finished.raise(marked.unwrap_or(0));
+        progress.finished.raise(self.marked());
         if progress.failure().is_none() {
             self.watch.retire(progress.finished.get());
         }
@@ -138,7 +151,7 @@ impl Guarded {
     }
 
     fn patrol(&self) {
-        let (mut oldest, mut since, mut finished) = (None, Instant::now(), 0);
+        let (mut oldest, mut since, mut finished) = (None, Stopwatch::start(), 0);
         loop {
             let closing = *self.closing.lock();
             self.catch_up();
@@ -146,7 +159,7 @@ impl Guarded {
             if self.watch.progress.failure().is_some() || (closing && open.is_none()) {
                 return;
             } else if open.is_none() || open != oldest {
-                (oldest, since) = (open, Instant::now());
+                (oldest, since) = (open, Stopwatch::start());
                 if std::mem::replace(&mut finished, self.watch.progress.finished.get()) != finished {
                     self.watch.publish(false);
                 }
@@ -174,13 +187,26 @@ impl Guarded {
             true => Some(self.in_use.lock()),
             false => self.in_use.try_lock_for(BLOCKED_LAUNCH),
         };
-        // Freeing waits for the GPU. An abort cannot take the lock, whose holder may be waiting for the stalled kernel.
-        let alone = (!failed && !self.spans_processes()).then(launch_lock);
+        // Freeing waits for the GPU. An abort cannot insist on the lock, whose holder may be waiting for its kernel.
+        let alone = match failed {
+            _ if self.spans_processes() => None,
+            true => LAUNCHING.try_lock_for(BLOCKED_LAUNCH),
+            false => Some(LAUNCHING.lock()),
+        };
         // SAFETY: launches check for a failure under `in_use`, and a closed link makes none. One that is blocked
         // in the driver leaves NCCL as soon as the kernels quit, which the abort waits for before it frees.
         unsafe { self.clique.end(failed) };
         drop(alone);
-        self.watch.peers.as_ref().inspect(|peers| peers.close_store());
         self.released.store(true, Release);
+    }
+}
+
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        // After a failure a stream may still write the marks, so nothing else gets them.
+        if self.watch.progress.failure().is_none() {
+            // SAFETY: they are not used again.
+            unsafe { ManuallyDrop::drop(&mut self.marks) };
+        }
     }
 }

@@ -17,11 +17,15 @@ const CHUNK_BYTES: usize = 64 << 10;
 /// Up to here, every rank reducing everything is cheaper than a second step.
 const ONE_STEP_BYTES: usize = 8 << 10;
 
+/// Past this, [`offer`] costs more than it saves.
+const OFFERED_BYTES: usize = 2 << 10;
+
 struct Run<'a> {
     shm: &'a Shm,
     steps: &'a mut u64,
     call: &'a Call,
-    compared: bool,
+    /// Until the first step has compared it.
+    note: Option<Note>,
     rank: usize,
     ranks: usize,
     /// 0 where this rank has none.
@@ -35,21 +39,33 @@ struct Run<'a> {
 
 /// # Safety
 /// No other thread uses the call's output or writes its input.
-pub unsafe fn run(shm: &Shm, steps: &mut u64, call: &Call) -> Result<()> {
+pub unsafe fn run(shm: &Shm, steps: &mut u64, call: &Call, company: usize) -> Result<()> {
     let (rank, ranks, signature) = (shm.watch.rank, shm.watch.size, call.signature);
     let ((input, output), part) = (call.ranks[0].addresses(), signature.part(ranks) * signature.dtype.size());
     let written = call.ranks[0].output.as_ref().map_or(0, |output| output.bytes());
-    let streamed = input != output && written * ranks >= STREAMED_FROM;
-    let mut run = Run { shm, steps, call, compared: false, rank, ranks, input, output, part, streamed };
-    let slot = CHUNK_BYTES.min(STAGE_BYTES / ranks / 64 * 64);
+    let streamed = input != output && written * ranks >= knob(2) << 20;
+    let mut run =
+        Run { shm, steps, call, note: Some(call.note().among(company)), rank, ranks, input, output, part, streamed };
+    let slot = (knob(1) << 10).min(STAGE_BYTES / ranks / 64 * 64);
     match signature.kind {
         _ if part == 0 => run.step(),
-        Kind::AllReduce | Kind::Reduce if ranks > 2 && part > ONE_STEP_BYTES => {
+        Kind::AllReduce | Kind::Reduce if part > ONE_STEP_BYTES && (ranks > 2 || signature.kind == Kind::AllReduce) => {
             run.chunks(slot * ranks, Run::reduce_in_slices)
         }
         kind if kind.splits() => run.chunks(slot, Run::deal),
-        _ => run.chunks(CHUNK_BYTES, Run::show),
+        _ => run.chunks(knob(3) << 10, Run::show),
     }
+}
+
+/// Hints that another core reads these few bytes next, so that they wait in the cache that the cores share.
+#[inline]
+fn offer(address: usize, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (address..address + bytes).step_by(64).filter(|_| bytes <= OFFERED_BYTES) {
+        // SAFETY: it changes no memory, and is a no-op on processors that do not have it.
+        unsafe { std::arch::asm!("cldemote [{}]", in(reg) line, options(nostack, preserves_flags)) };
+    }
+    let _ = (address, bytes, OFFERED_BYTES);
 }
 
 impl Run<'_> {
@@ -74,23 +90,21 @@ impl Run<'_> {
     fn step(&mut self) -> Result<()> {
         *self.steps += 1;
         let (step, layout) = (*self.steps, &self.shm.layout);
-        let note = (!std::mem::replace(&mut self.compared, true)).then(|| self.call.note());
-        let own = &layout.stage(self.rank, step).post;
+        let (note, own) = (self.note.take(), &layout.stage(self.rank, step).post);
         if let Some(note) = note {
             // SAFETY: see the module's note.
             unsafe { own.note.get().write(note) };
         }
         own.count.set(step);
-        for peer in (0..self.ranks).filter(|&peer| peer != self.rank) {
-            let post = &layout.stage(peer, step).post;
-            self.shm.wait(|| Ok(post.count.get() == step))?;
-            // SAFETY: see the module's note.
-            let other = unsafe { &*post.note.get() };
-            if let Some(note) = note.as_ref().filter(|note| note.signature != other.signature) {
-                return Err(Note::mismatch((self.rank, note), (peer, other)));
+        let mut waiting_for = (0..self.ranks).filter(|&peer| peer != self.rank).peekable();
+        self.shm.wait(|| {
+            while let Some(peer) = waiting_for.next_if(|&peer| layout.stage(peer, step).post.count.get() == step) {
+                // SAFETY: see the module's note.
+                let other = unsafe { &*layout.stage(peer, step).post.note.get() };
+                note.as_ref().map_or(Ok(()), |note| note.check(self.rank, (peer, other)))?;
             }
-        }
-        Ok(())
+            Ok(waiting_for.peek().is_none())
+        })
     }
 
     /// Combines `bytes` from each rank, in rank order: this rank's at `own`, the others' at `offset` in their stages.
@@ -130,6 +144,7 @@ impl Run<'_> {
         if self.input != 0 && !only_reader {
             // SAFETY: see the module's note.
             unsafe { copy(self.next_stage(), self.input + at, bytes, false) };
+            offer(self.next_stage(), bytes);
         }
         self.step()?;
         if self.output != 0 {
@@ -144,6 +159,7 @@ impl Run<'_> {
         for rank in (0..self.ranks).filter(|&rank| rank != self.rank && self.input != 0) {
             // SAFETY: see the module's note.
             unsafe { copy(self.next_stage() + rank * stride, input(self, rank), bytes, false) };
+            offer(self.next_stage() + rank * stride, bytes);
         }
         self.step()?;
         self.receive(input(self, self.rank), self.rank * stride, at, bytes);
@@ -154,20 +170,38 @@ impl Run<'_> {
     fn reduce_in_slices(&mut self, at: usize, bytes: usize) -> Result<()> {
         let width = bytes.div_ceil(self.ranks).next_multiple_of(64);
         let slice = |rank: usize| bytes.min(rank * width)..bytes.min((rank + 1) * width);
-        let (own, input, output) = (slice(self.rank), self.input + at, self.output + at);
+        let (own, input, output, stage) = (slice(self.rank), self.input + at, self.output + at, self.next_stage());
         // SAFETY: see the module's note.
         unsafe {
-            copy(self.next_stage(), input, own.start, false);
-            copy(self.next_stage() + own.end, input + own.end, bytes - own.end, false);
+            copy(stage, input, own.start, false);
+            copy(stage + own.end, input + own.end, bytes - own.end, false);
         }
         self.step()?;
-        let targets = [(self.output != 0).then_some(output + own.start), Some(self.next_stage())];
-        self.reduce(input + own.start, own.start, targets.into_iter().flatten().collect(), own.len());
+        let Signature { kind, root, .. } = self.call.signature;
+        let mut targets: Addresses = (self.output != 0).then_some(output + own.start).into_iter().collect();
+        // A result that replaces its input goes back in cache lines that this core has just fetched, and that only
+        // their owner reads next. Nobody else touches this slice of a stage between the two steps.
+        let returns = self.ranks <= knob(0);
+        let takers = (0..self.ranks).filter(|&rank| rank != self.rank && (kind == Kind::AllReduce || rank == root));
+        if returns {
+            targets.extend(takers.map(|rank| self.stage_of(rank) + own.start))
+        } else {
+            targets.push(self.next_stage())
+        }
+        self.reduce(input + own.start, own.start, targets, own.len());
         self.step()?;
         for rank in (self.rank + 1..self.ranks).chain(0..self.rank).filter(|_| self.output != 0) {
+            let source = if returns { stage + slice(rank).start } else { self.stage_of(rank) };
             // SAFETY: see the module's note.
-            unsafe { copy(output + slice(rank).start, self.stage_of(rank), slice(rank).len(), self.streamed) };
+            unsafe { copy(output + slice(rank).start, source, slice(rank).len(), self.streamed) };
         }
         Ok(())
     }
+}
+
+fn knob(index: usize) -> usize {
+    static K: std::sync::LazyLock<Vec<usize>> = std::sync::LazyLock::new(|| {
+        std::env::var("KNOB").unwrap_or("2,128,16,128".into()).split(',').map(|k| k.parse().unwrap()).collect()
+    });
+    K[index]
 }

@@ -6,7 +6,7 @@ use crate::collective::Note;
 use crate::handoff::{Counter, place};
 
 /// The most that a rank shows the others in one step.
-pub const STAGE_BYTES: usize = 512 << 10;
+pub const STAGE_BYTES: usize = 1 << 20;
 /// All of a rank's channels together, unless that would make them smaller than a page.
 const CHANNELS_BYTES: usize = 4 << 20;
 

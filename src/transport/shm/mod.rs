@@ -5,7 +5,6 @@ mod layout;
 mod paired;
 
 use std::sync::Arc;
-use std::time::Instant;
 
 pub use layout::Layout;
 use parking_lot::Mutex;
@@ -13,9 +12,10 @@ use smallvec::smallvec;
 
 use super::{TICK, Watch};
 use crate::collective::Call;
-use crate::device::{DType, Op, Transfer, cpu, pause};
+use crate::device::{DType, Op, Transfer, cpu};
 use crate::error::Result;
 use crate::rendezvous::Standing;
+use crate::stopwatch::{Stopwatch, pause};
 
 /// Turns of a busy wait before the core is offered to others: a few microseconds.
 const SPINS: usize = 256;
@@ -44,15 +44,10 @@ impl Shm {
         let is_paired = |call: &&Call| call.signature.kind.is_paired();
         // SAFETY: the caller's promise.
         unsafe {
-            calls
-                .iter()
-                .filter(|call| !is_paired(call))
-                .try_for_each(|call| collectives::run(self, &mut steps, call))?;
-            if calls.iter().any(|call| is_paired(&call)) {
-                paired::run(self, calls.iter().filter(is_paired))
-            } else {
-                Ok(())
-            }
+            let collectives = calls.iter().filter(|call| !is_paired(call));
+            let company = collectives.clone().count();
+            collectives.into_iter().try_for_each(|call| collectives::run(self, &mut steps, call, company))?;
+            if company < calls.len() { paired::run(self, calls.iter().filter(is_paired)) } else { Ok(()) }
         }
     }
 
@@ -65,7 +60,7 @@ impl Shm {
             }
             std::hint::spin_loop();
         }
-        let (start, mut inspect_at) = (Instant::now(), TICK.min(self.watch.timeout / 4));
+        let (mut start, mut inspect_at) = (Stopwatch::start(), TICK.min(self.watch.timeout / 4));
         while !ready()? {
             let waited = start.elapsed();
             if waited >= inspect_at {

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use super::{Shm, copy};
-use crate::collective::{Call, Kind, Note};
+use crate::collective::{Call, Kind};
 use crate::error::Result;
 use crate::handoff::Ring;
 
@@ -15,6 +15,8 @@ struct Queue<'a> {
     calls: VecDeque<&'a Call>,
     /// Chunks of the first call that have been posted or taken.
     moved: usize,
+    /// 2 if the launch also has calls that go the other way.
+    directions: usize,
 }
 
 /// # Safety
@@ -25,9 +27,11 @@ pub unsafe fn run<'a>(shm: &Shm, calls: impl Iterator<Item = &'a Call>) -> Resul
         let (kind, peer) = (call.signature.kind, call.signature.root);
         match queues.iter_mut().find(|queue| (queue.kind, queue.peer) == (kind, peer)) {
             Some(queue) => queue.calls.push_back(call),
-            None => queues.push(Queue { kind, peer, calls: [call].into(), moved: 0 }),
+            None => queues.push(Queue { kind, peer, calls: [call].into(), moved: 0, directions: 0 }),
         }
     }
+    let peers: Vec<_> = queues.iter().map(|queue| queue.peer).collect();
+    queues.iter_mut().for_each(|queue| queue.directions = peers.iter().filter(|&&peer| peer == queue.peer).count());
     while !queues.is_empty() {
         // SAFETY: the caller's promise.
         shm.wait(|| queues.iter_mut().try_fold(false, |any, queue| Ok(unsafe { queue.advance(shm) }? || any)))?;
@@ -53,7 +57,7 @@ impl Queue<'_> {
                 // SAFETY: the peer has taken the last message whole, and the chunk that was in this place.
                 let fill = |place| unsafe {
                     if self.moved == 0 {
-                        note.write(call.note());
+                        note.write(call.note().among(self.directions));
                     }
                     copy(layout.chunk(from, to, place), input + at, bytes, false);
                 };
@@ -63,9 +67,7 @@ impl Queue<'_> {
                 let read = |place| {
                     // SAFETY: the peer leaves the note alone until its message has been taken whole.
                     let sent = unsafe { note.read() };
-                    if !call.signature.matches(&sent.signature()) {
-                        return Err(Note::mismatch((rank, &call.note()), (self.peer, &sent)));
-                    }
+                    call.note().among(self.directions).check(rank, (self.peer, &sent))?;
                     // SAFETY: the chunk is posted, and both sides agree on its size.
                     unsafe { copy(output + at, layout.chunk(from, to, place), bytes, false) };
                     Ok(())

@@ -1,0 +1,34 @@
+//! The clock and the pauses of a loop that waits for other ranks.
+
+use std::time::{Duration, Instant};
+
+/// A longer gap between two readings means that this process was stopped.
+const LONGEST_GAP: Duration = Duration::from_secs(1);
+
+/// Leaves out the time during which this process did not run, so that a job survives being suspended as a whole.
+pub struct Stopwatch {
+    last: Instant,
+    total: Duration,
+}
+
+impl Stopwatch {
+    pub fn start() -> Self {
+        Self { last: Instant::now(), total: Duration::ZERO }
+    }
+
+    pub fn elapsed(&mut self) -> Duration {
+        let now = Instant::now();
+        self.total += (now - std::mem::replace(&mut self.last, now)).min(LONGEST_GAP);
+        self.total
+    }
+}
+
+/// One turn of a polling loop that has lasted `waited`. It sleeps a small share of that, so that a short
+/// wait is answered at once and a long one costs no core.
+pub fn pause(waited: Duration) {
+    if waited < Duration::from_millis(2) {
+        std::thread::yield_now();
+    } else {
+        std::thread::sleep((waited / 32).min(Duration::from_millis(1)));
+    }
+}
