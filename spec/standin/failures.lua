@@ -75,7 +75,7 @@ case('raises at once for a GPU that has no room for a context', function()
   raises(function()
     nccl.createCommunicators { 1, 3 }
   end, 'out of memory', 'cuDevicePrimaryCtxRetain')
-  assert.same({ {}, 0 }, { nccl.communicators, released(0).communicators })
+  assert.same({ {}, 0 }, { nccl.communicators, released().communicators })
 end)
 
 case('closes the group and evicts its communicators when a launch inside it fails', function()
@@ -93,7 +93,7 @@ case('closes the group and evicts its communicators when a launch inside it fail
   raises(function()
     comm:allReduce(first)
   end, 'closed', 'ncclBroadcast')
-  assert.equal(0, released(math.huge).communicators)
+  assert.equal(0, released().communicators)
   both()
   assert.equal(4, #standin.launches())
 end)
@@ -177,6 +177,24 @@ case('aborts a launch that has stalled when told to, with its tensors already fr
   end, 'closed', 'aborted')
   local state = standin.state()
   assert.same({ 0, 0 }, { state.communicators, state.allocations })
+end)
+
+case('stays level over many communicators that fail or are aborted', function()
+  local levels = {}
+  for round = 1, 12 do
+    local comm, list = nccl.createCommunicators { 3, 4 }, on { 3, 4 }
+    comm:allReduce(list, { overlap = true })
+    if round % 2 == 0 then
+      standin.fail('ncclGroupEnd', 1, SYSTEM_ERROR)
+      assert.is_false(pcall(comm.allReduce, comm, list))
+    end
+    comm:abort()
+    list[1]:free()
+    list[2]:free()
+    collectgarbage()
+    levels[round] = standin.state()
+  end
+  assert.same(levels[4], levels[12])
 end)
 
 -- The stand-in itself must notice what the other cases rely on it for.

@@ -36,7 +36,7 @@ static int check_cast(const Module *module, Stream *stream, void **parameters, u
 }
 
 static int check_summarize(const Module *module, Stream *stream, void **parameters, unsigned blocks) {
-  REQUIRE(is_pinned(word(parameters, 3), blocks * PARTIAL_BYTES), "the results go outside live pinned memory");
+  REQUIRE(is_pinned(word(parameters, 3), blocks * PARTIAL_BYTES), "the results go outside pinned memory");
   memset((void *)word(parameters, 3), 0, blocks * PARTIAL_BYTES);
   TRY(use(stream, stream->gpu, word(parameters, 0), word(parameters, 2) * module->size, READ));
   return use(stream, stream->gpu, word(parameters, 1), word(parameters, 2) * module->size, READ);
@@ -45,12 +45,13 @@ static int check_summarize(const Module *module, Stream *stream, void **paramete
 // `Table` and `Header` in kernels/transfer.cu.
 typedef struct {
   uint64_t count;
-  uint32_t first_block;
+  uint32_t first_tile;
   uint8_t source_at, sources, target_at, targets;
 } Header;
 
 typedef struct {
-  uint32_t transfers, op;
+  uint32_t tiles;
+  uint16_t transfers, op;
   uint64_t skewed;
   union {
     Header headers[127];
@@ -61,7 +62,7 @@ typedef struct {
 static int check_transfer(const Module *module, Stream *stream, void **parameters, unsigned blocks) {
   const Table *table = parameters[0];
   for (const Header *job = table->headers; job < table->headers + table->transfers; job++) {
-    REQUIRE(job->first_block < blocks, "a transfer has no block");
+    REQUIRE(job->first_tile < table->tiles && blocks <= table->tiles, "a transfer or a block has no tile");
     for (int at = 0; at < job->sources; at++)
       TRY(use(stream, stream->gpu, table->words[job->source_at + at], job->count * module->size, READ));
     for (int at = 0; at < job->targets; at++)

@@ -5,7 +5,7 @@
 
 enum { POOLS = 16, GAP = 512, FOREIGN_BYTES = 4096, ON_DEVICE = 1, READ_WRITE = 3, PORTABLE_AND_MAPPED = 3 };
 enum { RELEASE_THRESHOLD = 4, RESERVED_BYTES = 5, USED_BYTES = 7 };
-enum { MEMORY_TYPE = 2, DEVICE_ORDINAL = 9, RANGE_START = 11, RANGE_SIZE = 12, DEVICE_MEMORY = 2 };
+enum { MEMORY_TYPE = 2, IS_MANAGED = 8, DEVICE_ORDINAL = 9, RANGE_START = 11, RANGE_SIZE = 12, DEVICE_MEMORY = 2 };
 
 typedef struct {
   int gpu;
@@ -194,19 +194,9 @@ int cuMemHostAlloc(void **start, size_t bytes, unsigned flags) {
   REQUIRE(current_context(), "no context is current");
   REQUIRE(flags == PORTABLE_AND_MAPPED, "not every GPU could write it");
   *start = memset(malloc(bytes), 0xA5, bytes);
-  add(&pinned, (Block){.address = (uint64_t)*start, .bytes = bytes, .contents = *start});
+  add(&pinned, (Block){.address = (uint64_t)*start, .bytes = bytes});
   live.pinned++;
   return SUCCESS;
-}
-
-int cuMemFreeHost(void *start) {
-  RELEASE;
-  Block **link = find(&pinned, (uint64_t)start, 1);
-  REQUIRE(current_context(), "no context is current");
-  REQUIRE(*link && (*link)->contents == start, "it is no live pinned allocation");
-  discard(link);
-  live.pinned--;
-  return planted;
 }
 
 int cuPointerGetAttributes(unsigned count, const int *attributes, void **values, uint64_t address) {
@@ -215,6 +205,7 @@ int cuPointerGetAttributes(unsigned count, const int *attributes, void **values,
   for (unsigned at = 0; at < count; at++) {
     switch (attributes[at]) {
       case MEMORY_TYPE: *(unsigned *)values[at] = found ? DEVICE_MEMORY : 0; break;
+      case IS_MANAGED: *(unsigned *)values[at] = 0; break;
       case DEVICE_ORDINAL: *(int *)values[at] = block.gpu; break;
       case RANGE_START: *(uint64_t *)values[at] = block.address; break;
       case RANGE_SIZE: *(size_t *)values[at] = block.bytes; break;

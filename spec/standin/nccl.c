@@ -206,6 +206,8 @@ int ncclCommInitRank(Comm **comm, int size, UniqueId id, int rank) {
 int ncclCommGetAsyncError(Comm *comm, int *status) {
   CALL;
   REQUIRE(is_live(comm), "the communicator is not live");
+  // This is asked only of work that is overdue, and may be the one sign that somebody is waiting for it.
+  finish_everything();
   *status = comm->world == stalled_world ? stall_status : SUCCESS;
   return SUCCESS;
 }
@@ -223,7 +225,7 @@ static int end(Comm *comm, bool aborts) {
   // The last rank's call waits for the kernels of all.
   if (comm->world == stalled_world) stalled_world = 0, resume();
   for (const Comm *other = comms; other < comms + comm_count; other++)
-    if (other->world == comm->world) join(&finished, &other->clock);
+    if (other->world == comm->world) finish(&other->clock);
   return SUCCESS;
 }
 

@@ -4,12 +4,11 @@ local standin = require 'spec.standin.control'
 
 local PATIENCE = 5
 
---- `pinned` is how many pinned allocations may stay.
-return function(pinned)
+return function()
   local deadline = core.now() + PATIENCE
   while true do
     local state = standin.state()
-    if (state.communicators == 0 and state.pinned <= pinned) or core.now() > deadline then
+    if state.communicators == 0 or core.now() > deadline then
       return state
     end
     core.sleep(0.0005)

@@ -26,7 +26,6 @@ local function tensorsOn(devices)
 end
 
 runs['tensors on two GPUs'] = {
-  summarizes = true,
   {
     'upload',
     function(held)

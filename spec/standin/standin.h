@@ -93,7 +93,9 @@ int queue_on(void *handle, Stream **stream);
 // The stream's latest operation does not end until `resume`.
 void stall(Stream *stream);
 void resume(void);
-// Takes all queued work as ended.
+// Takes the work before `clock` as ended.
+void finish(const Clock *clock);
+// Takes all queued work as ended, but for what has stalled.
 void finish_everything(void);
 
 // memory.c

@@ -1,7 +1,8 @@
 // Streams and events. Work counts as unfinished until the host has waited for it, or has asked several times.
+// So a stream's writes to host memory are held back until then.
 #include "standin.h"
 
-enum { EVENTS = 512, NON_BLOCKING = 1, POLLS = 3, HELD_WRITES = 256 };
+enum { EVENTS = 512, NON_BLOCKING = 1, POLLS = 3, HELD_WRITES = 1024 };
 
 typedef struct {
   int gpu, polls;
@@ -10,8 +11,8 @@ typedef struct {
 } Event;
 
 typedef struct {
-  uint64_t address, value;
-  size_t bytes;
+  uint32_t *address, value;
+  Clock after;
 } Write;
 
 Clock finished;
@@ -32,8 +33,31 @@ void join(Clock *clock, const Clock *other) {
     if (other->of[at] > clock->of[at]) clock->of[at] = other->of[at];
 }
 
+static bool is_finished(const Clock *clock) {
+  for (int at = 0; at < stream_count; at++)
+    if (clock->of[at] > finished.of[at]) return false;
+  return true;
+}
+
+static bool is_stalled(const Clock *clock) {
+  for (int at = 0; at < stream_count; at++)
+    if (stalls.of[at] && clock->of[at] >= stalls.of[at]) return true;
+  return false;
+}
+
+void finish(const Clock *clock) {
+  int kept = 0;
+  join(&finished, clock);
+  for (Write *write = held_writes; write < held_writes + held_count; write++) {
+    if (!is_finished(&write->after)) held_writes[kept++] = *write;
+    else __atomic_store_n(write->address, write->value, __ATOMIC_RELEASE);
+  }
+  held_count = kept;
+}
+
 void finish_everything(void) {
-  for (int at = 0; at < stream_count; at++) join(&finished, &streams[at].clock);
+  for (int at = 0; at < stream_count; at++)
+    if (!is_stalled(&streams[at].clock)) finish(&streams[at].clock);
 }
 
 Stream *create_stream(int gpu, bool urgent) {
@@ -66,39 +90,21 @@ int queue_on(void *handle, Stream **stream) {
   return SUCCESS;
 }
 
-static bool is_stalled(const Clock *clock) {
-  for (int at = 0; at < stream_count; at++)
-    if (stalls.of[at] && clock->of[at] >= stalls.of[at]) return true;
-  return false;
-}
-
-static int store(Write write) {
-  REQUIRE(is_pinned(write.address, write.bytes) && write.address % write.bytes == 0,
-          "a stream writes outside live pinned memory");
-  if (write.bytes == 8) __atomic_store_n((uint64_t *)write.address, write.value, __ATOMIC_RELEASE);
-  else __atomic_store_n((uint32_t *)write.address, write.value, __ATOMIC_RELEASE);
-  return SUCCESS;
-}
-
 void stall(Stream *stream) { stalls.of[stream->index] = stream->clock.of[stream->index]; }
 
 void resume(void) {
   stalls = (Clock){0};
-  for (int at = 0; at < held_count; at++) store(held_writes[at]);
-  held_count = 0;
   announce_change();
 }
 
 static int await(Clock clock) {
   while (is_stalled(&clock)) wait_for_change();
-  join(&finished, &clock);
+  finish(&clock);
   return SUCCESS;
 }
 
 static int poll(const Clock *clock, int *polls) {
-  bool done = true;
-  for (int at = 0; at < stream_count; at++) done &= clock->of[at] <= finished.of[at];
-  if (is_stalled(clock) || (!done && ++*polls % POLLS != 0)) return NOT_READY;
+  if (is_stalled(clock) || (!is_finished(clock) && ++*polls % POLLS != 0)) return NOT_READY;
   return await(*clock);
 }
 
@@ -144,24 +150,16 @@ int cuStreamQuery(void *handle) {
   return poll(&stream->clock, &stream_polls[stream->index]);
 }
 
-static int queue_write(void *handle, Write write, unsigned flags) {
-  Stream *stream;
-  REQUIRE(flags == 0, "the write is not ordered after earlier ones");
-  TRY(queue_on(handle, &stream));
-  if (!is_stalled(&stream->clock)) return store(write);
-  REQUIRE(held_count < HELD_WRITES, "more than %d writes wait behind a stalled kernel", HELD_WRITES);
-  held_writes[held_count++] = write;
-  return SUCCESS;
-}
-
-int cuStreamWriteValue64_v2(void *handle, uint64_t address, uint64_t value, unsigned flags) {
-  CALL;
-  return queue_write(handle, (Write){address, value, 8}, flags);
-}
-
 int cuStreamWriteValue32_v2(void *handle, uint64_t address, uint32_t value, unsigned flags) {
   CALL;
-  return queue_write(handle, (Write){address, value, 4}, flags);
+  Stream *stream;
+  REQUIRE(flags == 0 && address % 4 == 0, "the write is misaligned, or not ordered after earlier ones");
+  REQUIRE(is_pinned(address, 4), "the write goes outside pinned memory");
+  REQUIRE(held_count < HELD_WRITES, "more than %d writes are queued", HELD_WRITES);
+  TRY(find_stream(handle, &stream));
+  held_writes[held_count++] = (Write){(uint32_t *)address, value, stream->clock};
+  finish(&finished);
+  return SUCCESS;
 }
 
 int cuEventCreate(Event **event, unsigned flags) {

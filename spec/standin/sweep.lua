@@ -13,6 +13,9 @@ local FAILURES = {
 -- The caller's context is that of the first rank of each run, where it is the easiest to lose.
 local CALLERS_CONTEXT = 1
 
+-- A leak shows only after a wait.
+local MOST_WRONG = 5
+
 local POLLING = { cuCtxGetCurrent = true, cuCtxPushCurrent_v2 = true, cuEventQuery = true }
 
 -- Popping a context is a release too.
@@ -66,8 +69,7 @@ local function survey(steps)
   local path, lines = os.tmpname(), {}
   local status = standin.inCopy(function()
     play(steps)
-    -- Only a GPU that has summarized a tensor keeps pinned memory.
-    local state = released(steps.summarizes and 1 or 0)
+    local state = released()
     for _, name in ipairs { 'allocations', 'communicators', 'urgentStreams' } do
       need(state[name] == 0, 'a healthy run leaves %d %s', state[name], name)
     end
@@ -91,18 +93,18 @@ local function playFailing(steps, kept, name, nth)
   standin.fail(name, nth, FAILURES[kindOf(name)].status)
   -- A driver that fails on the way to a release keeps that one thing.
   local spare = play(steps, name) and 0 or 1
-  local state = released(kept.pinned + spare)
+  local state = released()
   local stats = nccl.stats()
   need(stats.tensors + stats.bytes + stats.communicators == 0, 'nccl.stats() is not back at zero')
-  for _, what in ipairs { 'allocations', 'pinned', 'pools', 'modules', 'urgentStreams', 'communicators' } do
+  for _, what in ipairs { 'allocations', 'pools', 'modules', 'urgentStreams', 'communicators' } do
     spare = spare - math.max(0, state[what] - kept[what])
     need(spare >= 0, '%d %s are left, and %d after a healthy run', state[what], what, kept[what])
   end
 end
 
---- Prints how many failures were tried. Each that goes wrong is named on standard error.
+--- Prints how many failures were tried. The first few that go wrong are named on standard error.
 return function(title)
-  local steps, tried = runs[title], 0
+  local steps, tried, wrong = runs[title], 0, 0
   local calls, kept = survey(steps)
   -- Whether the watchdog gets to ask is a matter of timing. A stalled launch makes it, in failures.lua.
   calls.ncclCommGetAsyncError = nil
@@ -113,6 +115,8 @@ return function(title)
       end)
       if status ~= 0 then
         io.stderr:write(('^ wait status %d, when call %d of %s fails\n'):format(status, nth, name))
+        wrong = wrong + 1
+        need(wrong < MOST_WRONG, 'the rest is not tried')
       end
       tried = tried + 1
     end
