@@ -18,19 +18,17 @@ describe('arbitrary arguments', function()
     assert.is_true(count > 100)
   end)
 
-  for _, owners in ipairs { 'nccl', 'tensor', 'comm work buckets store' } do
-    it('give a result or an error with a kind: ' .. owners, function()
+  for _, owners in ipairs { { 'nccl' }, { 'tensor' }, { 'comm', 'work', 'buckets', 'store' } } do
+    it('give a result or an error with a kind: ' .. table.concat(owners, ', '), function()
       local folder, remove = shell.folder()
       finally(remove)
-      local source = "for owner in (%q):gmatch('%%a+') do require 'spec.property.arguments'(owner, %d, %d) end"
-      local output = child.output(source:format(owners, SEED, THINNING), {
-        cwd = folder,
-        env = { LUA_NCCL_DEVICES = 2, LUA_NCCL_TIMEOUT = 30, LUA_NCCL_CHECK = false },
-        timeout = 300,
-      })
-      local faults, tallies = (output .. '\n'):gsub('[1-9]%d* results, [1-9]%d* errors\n', '')
-      assert(faults == '', faults)
-      assert.equal(select(2, owners:gsub('%a+', '')), tallies)
+      local command = { child.interpreter, shell.output { 'pwd' } .. '/spec/property/arguments.lua', SEED, THINNING }
+      for _, owner in ipairs(owners) do
+        command[#command + 1] = owner
+      end
+      local env = child.environment { LUA_NCCL_DEVICES = 2, LUA_NCCL_TIMEOUT = 30, LUA_NCCL_CHECK = false }
+      local output = shell.output(command, { cwd = folder, env = env, timeout = 300 })
+      assert.equal(#owners, select(2, output:gsub('[1-9]%d* results, %d+ errors, 0 faults', '')), output)
     end)
   end
 end)

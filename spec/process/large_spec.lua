@@ -23,12 +23,10 @@ describe('a large call between processes', function()
     return
   end
 
+  local stage = Stage.between(before_each, after_each)
+
   for name in ('allReduce reduce bcast allGather reduceScatter gather scatter allToAll send'):gmatch('%a+') do
     it(name .. ' is right to the last element', function()
-      local stage = Stage.new()
-      finally(function()
-        stage:close()
-      end)
       local dtype = name == 'reduce' and 'float16' or 'uint8'
       assert.equal('', stage:start(launchers.own(2, { stage:script(RANK), name, dtype })):finish())
     end)

@@ -5,15 +5,7 @@ local route = require 'spec.support.route'
 local shell = require 'spec.support.shell'
 
 describe('ranks', function()
-  local stage
-
-  before_each(function()
-    stage = Stage.new()
-  end)
-
-  after_each(function()
-    stage:close()
-  end)
+  local stage = Stage.between(before_each, after_each)
 
   it('that never wait for their async calls stay bounded in memory, even ahead of a slow rank', function()
     local source = [[

@@ -1,5 +1,5 @@
--- Calls the functions of one owner with valid arguments of which some are replaced by arbitrary values.
--- It runs in a process of its own, in a scratch folder, so that a crash is a failed spec.
+-- Calls public functions with valid arguments of which some are replaced by arbitrary values.
+-- Run it in a scratch folder. Arguments: a seed, n to try one value in n, and the owners, such as `nccl tensor`.
 local fixtures = require 'spec.property.fixtures'
 local nccl = require 'nccl'
 local newRandom = require 'spec.support.random'
@@ -77,11 +77,11 @@ local function judge(ok, message)
 end
 
 --- Tries each value in each place, or one in `thinning` of them, and then several at once.
---- Prints a line for each fault, and at the end how many calls gave results and errors.
-return function(owner, seed, thinning)
-  io.stdout:setvbuf('no')
-  local random, results, refusals = newRandom(seed), 0, 0
+--- Prints each fault, and returns how many there were.
+local function exercise(owner, seed, thinning)
+  local random, results, refusals, faults = newRandom(seed), 0, 0, 0
   for name, source in ('\n' .. signatures):gmatch('\n' .. owner .. '%.([%w_]+)([^\n]*)') do
+    -- After a crash, the last name says where.
     io.stderr:write(name, ' ')
     local target, valid = find(owner, name), assert(load('local f, nccl = ... return ' .. source))
 
@@ -101,6 +101,7 @@ return function(owner, seed, thinning)
       end)
       local fault = judge(ok, message) or not (ok or next(chosen) or NO_VALID_CALL[name]) and message
       if fault then
+        faults = faults + 1
         print(('%s.%s with %s: %s'):format(owner, name, table.concat(described, ', '), fault:sub(1, 300)))
       end
       results, refusals = results + (ok and 1 or 0), refusals + (ok and 0 or 1)
@@ -125,5 +126,13 @@ return function(owner, seed, thinning)
       try(places, chosen)
     end
   end
-  print(('%d results, %d errors'):format(results, refusals))
+  print(('%s: %d results, %d errors, %d faults'):format(owner, results, refusals, faults))
+  return faults
 end
+
+io.stdout:setvbuf('no')
+local faults = 0
+for i = 3, #arg do
+  faults = faults + exercise(arg[i], tonumber(arg[1]), tonumber(arg[2]))
+end
+assert(faults == 0, 'some calls broke the rules')
