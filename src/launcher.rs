@@ -1,7 +1,7 @@
 //! `lua-nccl run`: starts the ranks of a job on this machine and sees that they end together.
 
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
@@ -12,12 +12,14 @@ use rustix::process::Signal;
 use crate::error::{Error, ErrorKind, Result};
 use crate::rendezvous::file_store::FileStore;
 
+mod announcer;
 mod rank;
 mod relay;
 mod signals;
 mod variables;
 mod witnesses;
 
+use announcer::Announcer;
 use rank::Rank;
 use relay::Relay;
 use signals::Signals;
@@ -54,26 +56,31 @@ pub fn run(job: &Job) -> Result<i32> {
 
 fn start_and_supervise(job: &Job) -> io::Result<i32> {
     // Dropped in reverse: the ranks are killed, signals get their old meaning, and the last output is passed on.
+    let announcer = Announcer::start()?;
     let mut relay = Relay::default();
     let signals = Signals::catch()?;
     let mut ranks = Vec::new();
 
     let variables = Variables::new(job)?;
     if job.share_gpus {
-        say("there are more ranks than GPUs, so ranks share them through NCCL's socket transport (NCCL_HOSTID): \
-             results are right, timings mean nothing");
+        announcer.say(
+            "there are more ranks than GPUs, so ranks share them through NCCL's socket transport (NCCL_HOSTID): \
+             results are right, timings mean nothing",
+        );
     }
     for index in 0..job.ranks {
         let mut rank = Rank::start(job, index, variables.of_rank(index))?;
         rank.relay_output(&mut relay)?;
         ranks.push(rank);
     }
-    Supervisor { ranks, witnesses: variables.witnesses, status: None, suspect: None, next: None }.watch(&signals)
+    Supervisor { ranks, announcer: &announcer, witnesses: variables.witnesses, status: None, suspect: None, next: None }
+        .watch(&signals)
 }
 
-struct Supervisor {
+struct Supervisor<'a> {
     /// Those still running.
     ranks: Vec<Rank>,
+    announcer: &'a Announcer,
     witnesses: Witnesses,
     /// Set once the job is bound to fail.
     status: Option<i32>,
@@ -83,7 +90,7 @@ struct Supervisor {
     next: Option<(Instant, Signal)>,
 }
 
-impl Supervisor {
+impl Supervisor<'_> {
     fn watch(mut self, signals: &Signals) -> io::Result<i32> {
         while !self.ranks.is_empty() {
             let patience = self.next.map(|(when, _)| when.saturating_duration_since(Instant::now()));
@@ -95,7 +102,11 @@ impl Supervisor {
                 self.blame();
                 let numbers: Vec<_> = self.ranks.iter().map(|rank| rank.number().to_string()).collect();
                 let verb = if signal == Signal::KILL { "killing" } else { "ending" };
-                say(&format!("{verb} rank{} {}", if numbers.len() > 1 { "s" } else { "" }, numbers.join(", ")));
+                self.announcer.say(&format!(
+                    "{verb} rank{} {}",
+                    if numbers.len() > 1 { "s" } else { "" },
+                    numbers.join(", ")
+                ));
                 self.end_with(signal);
             }
         }
@@ -111,6 +122,8 @@ impl Supervisor {
                 rustix::process::kill_process(rustix::process::getpid(), Signal::STOP)?;
             }
             Signal::CONT => self.send(Signal::CONT),
+            // Schedulers use these to ask for a checkpoint, after which the job may go on.
+            Signal::USR1 | Signal::USR2 => self.ranks.iter().for_each(|rank| rank.notify(signal)),
             _ if self.status.is_some() => {
                 self.blame();
                 self.end_with(Signal::KILL);
@@ -147,7 +160,7 @@ impl Supervisor {
     fn blame(&mut self) {
         if let Some((number, status)) = self.suspect.take() {
             self.status = Some(shell_status(status));
-            say(&format!("rank {number} failed first: {}", describe(status)));
+            self.announcer.say(&format!("rank {number} failed first: {}", describe(status)));
         }
     }
 
@@ -172,11 +185,6 @@ fn describe(status: ExitStatus) -> String {
         Some(code) => format!("it exited with status {code}"),
         None => format!("it was killed by {}", status.to_string().replacen(':', "", 1)),
     }
-}
-
-/// One write, so that it is not mixed with the ranks' lines. A closed stderr is no reason to stop supervising.
-fn say(message: &str) {
-    let _ = io::stderr().write_all(format!("lua-nccl run: {message}\n").as_bytes());
 }
 
 #[cfg(test)]

@@ -145,6 +145,62 @@ describe('lua-nccl run', function()
     assert.equal('', stage:leftovers())
   end)
 
+  it('ends the ranks while nobody reads its output, and says why once somebody does', function()
+    local script = stage:script [[
+      local comm = nccl.init()
+      if comm:rank() == 2 then
+        io.stderr:write(('x'):rep(300000), '\n')
+        os.execute('echo "pid=$PPID." >&3')
+      end
+      comm:barrier()
+      if comm:rank() == 1 then os.exit(3) end
+      while true do core.sleep(1) end
+    ]]
+    local unread = [[exec 3>&1; { "$@" 2>&1; echo "status $?"; } |
+      { while [ -e "$0" ]; do sleep 0.05; done; grep -v xxx; }]]
+    local job =
+      stage:start(launchers.join({ 'sh', '-c', unread, script }, launchers.own(2, { '--prefix', script })), CPU)
+    Stage.awaitState(job:awaitOutput('pid=(%d+)%.'), 'Z')
+    os.remove(script)
+    contains(job:finish(), 'rank 1 failed first', 'ending rank 2', 'status 3')
+  end)
+
+  it("gives the rank's status when its output has been closed", function()
+    local script = stage:script [[while not io.open(arg[0] .. '.closed') do core.sleep(0.01) end os.exit(3)]]
+    local closed = [[exec 3>&1; { "$@" 2>&1; echo "status $?" >&3; } | { exec <&-; : >"$0.closed"; }]]
+    assert.equal(
+      'status 3',
+      stage:start(launchers.join({ 'sh', '-c', closed, script }, launchers.own(1, { script })), CPU):finish()
+    )
+  end)
+
+  it('forwards SIGUSR1 and SIGUSR2 to the ranks alone, and lets the job go on', function()
+    -- Lua cannot handle a signal, so the ranks are shells.
+    local job = stage:lua(
+      stage:script [=[
+      local rank = [[
+        sleep 600 & child=$!
+        trap 'echo "first $RANK"' USR1
+        trap 'echo "second $RANK"' USR2
+        echo "ready $RANK"
+        while [ -e "$0" ]; do sleep 0.02; done
+        kill $child; wait $child; echo "child $RANK got $(kill -l $?)"
+      ]]
+      os.exit(core.launch { command = { 'sh', '-c', rank, arg[0] }, ranks = 2, prefix = false, shareGpus = false })
+    ]=],
+      { LUA_NCCL_BACKEND = 'cpu' }
+    )
+    for _, step in ipairs { { 'ready', 'USR1' }, { 'first', 'USR2' }, { 'second' } } do
+      job:awaitOutput(step[1] .. ' 0')
+      job:awaitOutput(step[1] .. ' 1')
+      if step[2] then
+        job:signal(step[2])
+      end
+    end
+    os.remove(stage.folder .. '/rank.lua')
+    contains(job:finish(), 'child 0 got TERM', 'child 1 got TERM')
+  end)
+
   it('forwards Ctrl-C', function()
     local job = launchIdle()
     job:signal('INT')

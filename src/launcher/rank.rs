@@ -64,6 +64,13 @@ impl Rank {
         }
     }
 
+    /// Signals the rank alone, since a signal that it handles may be the end of what it has started.
+    pub fn notify(&self, signal: Signal) {
+        if self.running {
+            let _ = process::kill_process(Pid::from_child(&self.child), signal);
+        }
+    }
+
     /// The rank's status if it has ended. One that failed takes its children along; those of one that succeeded may
     /// still be writing its results.
     pub fn poll(&mut self) -> io::Result<Option<ExitStatus>> {

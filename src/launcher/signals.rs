@@ -14,8 +14,18 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::process::Signal;
 
-const CAUGHT: [Signal; 8] =
-    [Signal::CHILD, Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT, Signal::TSTP, Signal::CONT, Signal::PIPE];
+const CAUGHT: [Signal; 10] = [
+    Signal::CHILD,
+    Signal::INT,
+    Signal::TERM,
+    Signal::HUP,
+    Signal::QUIT,
+    Signal::TSTP,
+    Signal::CONT,
+    Signal::PIPE,
+    Signal::USR1,
+    Signal::USR2,
+];
 
 /// Handlers belong to the process, so jobs take turns. The pipe is never closed: a handler may still be running.
 static PIPE: Mutex<Option<(PipeReader, PipeWriter)>> = Mutex::new(None);
@@ -39,6 +49,17 @@ fn exchange(signal: Signal, new: Option<&libc::sigaction>) -> io::Result<libc::s
         let mut old = mem::zeroed();
         let status = libc::sigaction(signal.as_raw(), new.map_or(ptr::null(), ptr::from_ref), &mut old);
         if status == 0 { Ok(old) } else { Err(io::Error::last_os_error()) }
+    }
+}
+
+/// Makes this thread's writes to a closed pipe fail, where they would end the process.
+pub fn block_broken_pipe() {
+    // SAFETY: the set is a live local, emptied before use.
+    unsafe {
+        let mut set = mem::zeroed();
+        libc::sigemptyset(&mut set);
+        libc::sigaddset(&mut set, libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &set, ptr::null_mut());
     }
 }
 
