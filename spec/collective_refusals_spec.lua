@@ -84,6 +84,22 @@ describe('a collective refuses, and changes no tensor,', function()
     assert.same({ 1, 1 }, t:totable())
   end)
 
+  it('an argument too many, unless it is nil', function()
+    refuses('bcast', { g, nil, nil, 2 }, 'takes 3 arguments', 'got 2 as argument 4')
+    refuses('allReduce', { g, out, false, 'max' }, 'takes 3 arguments', 'max')
+    assert.equal(1, nccl.bcast(lists.ranked(2, 1), nil, nil, nil)[2][1])
+  end)
+
+  it('an empty table as outputs when more follows', function()
+    refuses('reduce', { g, {}, nil, 2 }, 'outputs')
+    refuses('allReduce', { g, {}, true }, 'outputs')
+  end)
+
+  it('options that a metatable could add to', function()
+    refuses('allReduce', { g, setmetatable({}, { __index = { op = 'max' } }) }, 'metatable')
+    refuses('bcast', { g, setmetatable({}, { __index = { root = 2 } }) }, 'metatable')
+  end)
+
   it('an unknown op', function()
     refuses('allReduce', { g, { op = 'bxor' } }, 'op', 'bxor')
     refuses('reduce', { g, { op = 'SUM' } }, 'op', 'SUM')

@@ -67,6 +67,15 @@ describe('nccl.group', function()
     end
   end)
 
+  it('resizes an empty output when its call is noted, even if nothing is launched', function()
+    local outputs = lists.zeros(2, 0)
+    assert.is_false((pcall(nccl.group, function()
+      nccl.allGather(a, outputs)
+      error('stop')
+    end)))
+    assert.same({ 8, 0 }, { outputs[2]:nElement(), outputs[2]:sum() })
+  end)
+
   it('may be empty', function()
     assert.is_true(nccl.group(function() end, true):wait())
   end)

@@ -151,6 +151,43 @@ describe('nccl.errorKind', function()
 end)
 
 describe('a call', function()
+  it('refuses an argument too many, as a function and as a method', function()
+    raises(function()
+      nccl.zeros(2, {}, 3)
+    end, 'invalid argument', 'nccl.zeros', 'takes 2 arguments')
+    raises(function()
+      nccl.zeros(2):sum(1)
+    end, 'invalid argument', 'sum', 'takes 0 arguments')
+  end)
+
+  it('refuses options with a metatable, in native code and in Lua', function()
+    local inheriting = setmetatable({}, { __index = { dtype = 'int8' } })
+    raises(function()
+      nccl.zeros(1, inheriting)
+    end, 'invalid argument', 'metatable')
+    raises(function()
+      nccl.Buckets(nccl.init(), { nccl.zeros(1) }, inheriting)
+    end, 'invalid argument', 'metatable')
+  end)
+
+  it('of group or withDevice may be inside 63 others, and no more', function()
+    local function nest(depth)
+      if depth % 2 == 1 then
+        nccl.group(function()
+          nest(depth - 1)
+        end)
+      elseif depth > 0 then
+        nccl.withDevice(2, function()
+          nest(depth - 1)
+        end)
+      end
+    end
+    local device = nccl.getDevice()
+    assert.matches('nested 64 deep.*%[invalid argument%]$', select(2, pcall(nest, 65)))
+    assert.equal(device, nccl.getDevice())
+    nest(64)
+  end)
+
   it('leaves the current device alone', function()
     nccl.setDevice(2)
     finally(function()

@@ -41,6 +41,17 @@ places('tostring', function(make, device)
     assert.equal('18446744073709551615', lines(t)[1])
   end)
 
+  it('holds no memory once the tensor is freed', function()
+    for _, dtype in ipairs { 'float32', 'int64' } do
+      collectgarbage()
+      collectgarbage()
+      local before, t = nccl.stats().bytes, nccl.zeros({ 2, 3, 4 }, { dtype = dtype, device = device })
+      assert.matches('2x3x4', tostring(t))
+      t:free()
+      assert.equal(before, nccl.stats().bytes)
+    end
+  end)
+
   it('elides a long tensor, and keeps both ends', function()
     for _, shape in ipairs { { 1000000 }, { 1000, 1000 }, { 100, 100, 100 }, { 1, 1000000 } } do
       local t = nccl.zeros(shape, { device = device })

@@ -79,6 +79,18 @@ describe('nccl.wrap', function()
     assert.is_nil(weak.owner)
   end)
 
+  it('keeps the memory of an owner that is one of our tensors, which can be freed but cannot grow', function()
+    collect()
+    local before, owner = nccl.stats().bytes, nccl.tensor { 1, 2, 3 }
+    local tensor = nccl.wrap(owner:data(), { shape = 3, owner = owner })
+    raises(function()
+      owner:resize(4)
+    end, 'invalid argument', 'cannot grow')
+    owner:free()
+    assert.equal(before + 12, nccl.stats().bytes)
+    assert.same({ 1, 2, 3 }, tensor:totable())
+  end)
+
   it('leaves host memory complete on return from an async call', function()
     local count = 2 ^ 18
     local function filled(value)

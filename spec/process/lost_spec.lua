@@ -89,6 +89,44 @@ describe('a job', function()
     end
   end)
 
+  it('has one deadline for a call, however many ranks come late one after another', function()
+    local ranks = stage:ranks(
+      [[
+      local world = nccl.init()
+      world:barrier()
+      local comm = nccl.init { name = 'impatient', timeout = 1 }
+      core.sleep(0.7 * (comm:rank() - 1))
+      print(select(2, pcall(comm.barrier, comm)))
+    ]],
+      5,
+      { LUA_NCCL_BACKEND = 'cpu' }
+    )
+    contains(ranks[1]:finish(), '[timeout]', 'barrier')
+  end)
+
+  it('survives being suspended as a whole for longer than its deadline', function()
+    local ranks = stage:ranks(
+      [[
+      nccl.init():barrier()
+      local comm = nccl.init { name = 'impatient', timeout = 2.5 }
+      print('joined')
+      while comm:rank() == 2 and not io.open(arg[0] .. '.resumed') do core.sleep(0.01) end
+      comm:barrier()
+    ]],
+      2,
+      { LUA_NCCL_BACKEND = 'cpu' }
+    )
+    for rank = 2, 1, -1 do
+      ranks[rank]:awaitOutput('joined')
+      ranks[rank]:signal('STOP')
+    end
+    require('nccl.core').sleep(2.6)
+    ranks[1]:signal('CONT')
+    ranks[2]:signal('CONT')
+    stage:script('', 'rank.lua.resumed')
+    assert.same({ 'joined', 'joined' }, { ranks[1]:finish(), ranks[2]:finish() })
+  end)
+
   it('times out in a first collective, and in a send that nobody receives', function()
     local ranks = stage:ranks(
       [[

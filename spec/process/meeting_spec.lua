@@ -52,6 +52,80 @@ describe('a job', function()
     end)
   end
 
+  it('refuses an id that it has joined by before', function()
+    local script = stage:script [[
+      local options = { id = nccl.getUniqueId(), rank = 1, size = 1 }
+      nccl.init(options):close()
+      print(raises(function() nccl.init(options) end, 'invalid argument'))
+    ]]
+    contains(stage:lua(script):finish(), 'each world needs a new one')
+  end)
+
+  it('takes a restarted rank under a new name, and says so under the old one', function()
+    local survivor = stage:rank(
+      stage:script [[
+      nccl.init():barrier()
+      print(raises(function() nccl.init { timeout = 0.5 } end, 'timeout', 'a restarted rank needs a new name'))
+      print(('sum %d'):format(nccl.init { name = 'again' }:allReduce(1)))
+    ]],
+      1,
+      2,
+      onCpu()
+    )
+    stage:rank(stage:script('nccl.init():barrier()', 'first.lua'), 2, 2, onCpu()):finish()
+    local restarted = [[
+      raises(function() nccl.init { timeout = 0.5 } end, 'timeout')
+      nccl.init { name = 'again' }:allReduce(2)
+    ]]
+    stage:rank(stage:script(restarted, 'second.lua'), 2, 2, onCpu()):finish()
+    contains(survivor:finish(), 'sum 3')
+  end)
+
+  it('lets a latecomer meet the second attempt of a rank that has just timed out', function()
+    local first = stage:rank(
+      stage:script([[
+      raises(function() nccl.init { timeout = 0.2 } end, 'timeout')
+    ]] .. SUM),
+      1,
+      2,
+      onCpu { VALUE = 1 }
+    )
+    -- The alarm is up for a moment only, so the latecomer is already running and looks for it.
+    local late = stage:rank(
+      stage:script([[
+      local shell, start = require 'spec.support.shell', core.now()
+      local search = { 'grep', '-rqF', 'did not come', os.getenv('TMPDIR') }
+      while shell.run(search).status ~= 0 and core.now() < start + 3 do end
+    ]] .. SUM, 'late.lua'),
+      2,
+      2,
+      onCpu { VALUE = 2 }
+    )
+    assert.same({ '3', '3' }, { late:finish(), first:finish() })
+  end)
+
+  it('stays level in memory, threads and descriptors over worlds that are made and dropped', function()
+    local source = [[
+      local shell, world = require 'spec.support.shell', nccl.init()
+      local own = '/proc/' .. shell.read('/proc/self/stat'):match('%d+')
+      local function held()
+        collectgarbage() collectgarbage()
+        local _, mappings = shell.read(own .. '/maps'):gsub(' rw%-s ', '')
+        local _, entries = shell.output { 'ls', own .. '/fd', own .. '/task' }:gsub('\n', '')
+        return mappings + entries
+      end
+      local before = held()
+      for _ = 1, 200 do
+        assert(world:split(1):allReduce(nccl.zeros(1):fill(1), nil, true)[1] == 2)
+      end
+      io.write(held() - before)
+    ]]
+    for _, process in ipairs(stage:ranks(source, 2, onCpu())) do
+      -- The last few workers may still be ending.
+      assert.is_true(tonumber(process:finish()) < 20)
+    end
+  end)
+
   it('keeps its records from other users', function()
     stage:rank(stage:script(SUM), 1, 2, onCpu())
     stage:awaitRecord()

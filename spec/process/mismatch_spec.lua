@@ -1,5 +1,6 @@
 -- Ranks that disagree.
 local Stage = require 'spec.process.support.stage'
+local cc = require 'spec.support.cc'
 local contains = require 'spec.process.support.contains'
 local launchers = require 'spec.process.support.launchers'
 local route = require 'spec.support.route'
@@ -15,12 +16,28 @@ local DISAGREEMENTS = {
   { 'root', 'bcast(t, false, 1)', 'bcast(t, false, 2)', 'root 1', 'root 2' },
   { 'barrier', 'barrier()', 'allReduce(t)', 'barrier', 'allReduce' },
   { 'count of a send', 'send(nccl.zeros(77), 2)', 'recv(nccl.zeros(78), 1)', '77', '78' },
+  {
+    'collectives in a group',
+    'allReduce(t) comm:bcast(u)',
+    'allReduce(t) comm:bcast(u)',
+    'allReduce',
+    'must group the same calls',
+    grouped = true,
+  },
+  {
+    'directions in a group',
+    'send(t, 2) comm:recv(u, 2)',
+    'recv(t, 1) comm:send(u, 1)',
+    'recv',
+    'must group the same calls',
+    grouped = true,
+  },
 }
 
--- Line 2 is the first rank's call and line 3 the second's.
+-- Line 2 is the first rank's call and line 3 the second's. In a `grouped` case, only the first is in a group.
 local CALLS = [[return {
-  function(comm, t) comm:%s end,
-  function(comm, t) comm:%s end,
+  function(comm, t, u) %s(function() comm:%s end) end,
+  function(comm, t, u) comm:%s end,
 }]]
 
 local JOIN = [[print(select(2, pcall(function() nccl.init { timeout = tonumber(os.getenv('SPEC_TIMEOUT')) } end)))]]
@@ -31,7 +48,10 @@ describe('ranks that disagree on a call #mismatch', function()
 
   lazy_setup(function()
     for i, case in ipairs(DISAGREEMENTS) do
-      stage:script(CALLS:format(case[2], case[3]), ('case%d.lua'):format(i))
+      stage:script(
+        CALLS:format(case.grouped and 'nccl.group' or '(function(f) f() end)', case[2], case[3]),
+        ('case%d.lua'):format(i)
+      )
     end
     ranks = stage:ranks(
       [[
@@ -39,7 +59,7 @@ describe('ranks that disagree on a call #mismatch', function()
       for i = 1, tonumber(os.getenv('SPEC_CASES')) do
         local comm = nccl.init { name = 'case ' .. i, check = nccl.backend() == 'cuda', timeout = 20 }
         local call = dofile((arg[0]:gsub('rank.lua$', 'case' .. i .. '.lua')))[comm:rank()]
-        local _, message = pcall(call, comm, nccl.zeros(6))
+        local _, message = pcall(call, comm, nccl.zeros(6), nccl.zeros(6))
         local _, later = pcall(comm.barrier, comm)
         print(('<%d>%s\nlater: %s</%d>'):format(i, tostring(message), tostring(later), i))
         world:barrier()
@@ -90,12 +110,63 @@ describe('a job', function()
     end
   end)
 
+  it('waits for its peers in an async call under check, on GPUs #mismatch', function()
+    if not route.gpu then
+      return pending('needs a GPU')
+    end
+    local ranks = stage:ranks(
+      [[
+      local comm = nccl.init { check = true }
+      raises(function() comm:allReduce(nccl.zeros(comm:rank()), nil, true) end, 'mismatch')
+    ]],
+      2
+    )
+    assert.same({ '', '' }, { ranks[1]:finish(), ranks[2]:finish() })
+  end)
+
+  it('times out when ranks order their calls on two communicators differently', function()
+    local ranks = stage:ranks(
+      [[
+      local worlds = { nccl.init { name = 'a', timeout = 1 }, nccl.init { name = 'b', timeout = 1 } }
+      print(select(2, pcall(function() worlds[worlds[1]:rank()]:allReduce(nccl.zeros(4)) end)))
+      while true do core.sleep(1) end
+    ]],
+      2,
+      { LUA_NCCL_BACKEND = 'cpu' }
+    )
+    for rank, process in ipairs(ranks) do
+      contains(process:awaitOutput('.*\n'), '[timeout]', 'waiting for rank ' .. 3 - rank)
+    end
+  end)
+
   it('fails at init when ranks disagree on the world size', function()
     local script = stage:script(JOIN)
     for _, rank in ipairs { stage:rank(script, 1, 2), stage:rank(script, 2, 3) } do
       contains(rank:finish(), '[mismatch]', 'nccl.init', '2', '3')
     end
     assert.equal('', stage:leftovers())
+  end)
+
+  it('fails at init, without waiting, when it spans machines and has no folder to meet in', function()
+    local output = stage:rank(stage:script(JOIN), 1, 4, { LOCAL_WORLD_SIZE = 2 }):finish()
+    contains(output, '[unavailable]', 'only 2 of the 4 ranks', route.gpu and 'LUA_NCCL_RENDEZVOUS' or 'one machine')
+  end)
+
+  it('refuses two ranks of one process on one device', function()
+    if not cc.available then
+      return pending('needs cc')
+    end
+    local library = cc.library(stage.folder .. '/states.so', shell.read('spec/support/states.c'), { '-pthread' })
+    local script = stage:script [[
+      local join = "require('nccl').init { id = %q, rank = %d, size = 2, device = %d, timeout = 20 }:barrier()"
+      local onTwoThreads = package.loadlib(os.getenv('LIBRARY'), 'run_on_two_threads')
+      for second = 1, 2 do
+        local id = ('x'):rep(127) .. second
+        print(onTwoThreads(join:format(id, 1, 1), join:format(id, 2, second)))
+      end
+    ]]
+    local output = stage:lua(script, { LIBRARY = library, LUA_NCCL_BACKEND = 'cpu' }):finish()
+    assert.matches('device of its own[^\n]*device of its own[^\n]*\nok\tok$', output)
   end)
 
   it('fails at init when two claim one rank', function()
@@ -115,14 +186,16 @@ describe('a job', function()
     end
   end)
 
-  it('fails at init when CPU ranks cannot share memory, as on two machines', function()
-    local apart = { 'unshare', '--map-root-user', '--uts', '--pid', '--kill-child', '--mount-proc' }
-    if shell.run(launchers.join(apart, { 'true' })).status ~= 0 then
-      return pending('needs namespaces')
-    end
-    local script, env = stage:script(JOIN), { LUA_NCCL_BACKEND = 'cpu', LUA_NCCL_RENDEZVOUS = stage.temp }
-    for _, rank in ipairs { stage:rank(script, 1, 2, env), stage:rank(script, 2, 2, env, apart) } do
-      contains(rank:finish(), 'nccl.init', 'machine')
-    end
-  end)
+  for kind, options in pairs { ['process id'] = { '--pid', '--kill-child', '--mount-proc' }, user = {} } do
+    it(('fails at init when CPU ranks have different %s namespaces, as on two machines'):format(kind), function()
+      local apart = launchers.join({ 'unshare', '--map-root-user' }, options)
+      if shell.run(launchers.join(apart, { 'true' })).status ~= 0 then
+        return pending('needs namespaces')
+      end
+      local script, env = stage:script(JOIN), { LUA_NCCL_BACKEND = 'cpu', LUA_NCCL_RENDEZVOUS = stage.temp }
+      for _, rank in ipairs { stage:rank(script, 1, 2, env), stage:rank(script, 2, 2, env, apart) } do
+        contains(rank:finish(), 'nccl.init', 'another machine', '[unavailable]')
+      end
+    end)
+  end
 end)
