@@ -24,7 +24,8 @@ local nccl = {}
 --- Integers wrap, and their `avg` rounds the sum toward zero. `min` and `max` ignore NaN.
 ---@alias nccl.Op 'sum'|'prod'|'min'|'max'|'avg'
 
---- A table of these may be passed as `async`, or in place of `outputs`.
+--- A table of these may be passed as `async`, or in place of `outputs`. There, `{}` counts as options only if nothing
+--- follows it: `reduce(g, {}, nil, 2)` is refused.
 ---@class (exact) nccl.Options
 ---@field async? boolean Queue the call on each device, and return at once. Whatever next uses the tensors sees the result.
 ---@field overlap? boolean Async, on the communicator's own streams. Only a later use of the same bytes waits for it; a pointer that you kept needs `work:wait()`.
@@ -127,7 +128,9 @@ function work:done() end
 
 --- Launches the calls that `f` makes as one batch, or none of them if `f` raises or yields. An inner group joins the
 --- outer. The calls may be reordered, so none may write bytes that another uses, tensor methods may not touch their
---- bytes, and `barrier`, `split` and reducing a number are refused. Returns a work only if async.
+--- bytes, and `barrier`, `split` and reducing a number are refused. An empty output is resized when its call is noted,
+--- and stays so if nothing is launched. Between processes, all ranks must
+--- [group the same calls](launching.md#what-ranks-must-agree-on). Returns a work only if async.
 ---@param f fun()
 ---@param async? boolean|{ async?: boolean, overlap?: boolean }
 ---@return nccl.Work work if async

@@ -70,15 +70,17 @@ function comm:abort() end
 ---@field device? nccl.Device Chosen by local rank by default. A numbered device becomes current.
 ---@field timeout? number Overrides the setting for this communicator.
 ---@field check? boolean Overrides the setting for this communicator.
----@field name? string Tells several worlds of one job apart.
+---@field name? string Tells several worlds of one job apart. To take in a restarted rank, all ranks give a new one.
 ---@field peers? 'torch' Joins PyTorch's default process group. Experimental, and not with `check`.
 
---- Joins the other processes that the launcher started. With no launcher and no `id`, it makes a world of one.
+--- Joins the other processes that the launcher started. With no launcher and no `id`, it makes a world of one. Two
+--- ranks in one process need different devices.
 ---@param options? nccl.InitOptions
 ---@return nccl.Communicator
 function nccl.init(options) end
 
---- A secret of 128 bytes, for one process to make and hand to the others.
+--- A secret of 128 bytes, for one process to make and hand to the others. It serves one world, and its maker must
+--- live until all ranks have joined.
 ---@return string
 function nccl.getUniqueId() end
 

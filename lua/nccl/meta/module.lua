@@ -5,7 +5,8 @@
 -- - `require 'nccl'` returns the module, and stores it in the global `nccl` if that is unset. Drivers load at first use.
 -- - Devices, ranks, roots and indexes count from 1. Device 0, or `'cpu'`, is host memory.
 -- - Arguments are checked before any work starts, so a call that is refused changes nothing. `1.5` or `'2'` for a whole
---   number, an unknown option and a list with a hole are all refused.
+--   number, an unknown option, an options table with a metatable, a list with a hole and an extra argument that is
+--   not nil are all refused.
 -- - Errors are strings, such as
 --   `train.lua:12: nccl.bcast: root must be a whole number from 1 to 4, got 0 [invalid argument]`.
 -- - Settings, devices and streams are shared by the process. Each Lua state has its own current device and cache.
@@ -42,7 +43,7 @@ function nccl.errorKind(message) end
 ---@field devices? integer `LUA_NCCL_DEVICES`. How many devices to deal over the GPUs in turn. By default one per GPU, or 4 on `'cpu'`.
 ---@field library? string `LUA_NCCL_LIBRARY`. The path of libnccl, 2.18 or later. By default `libnccl.so.2` on the loader's path, then NVIDIA's pip wheel under `VIRTUAL_ENV`, `CONDA_PREFIX`, `PYTHONPATH` or the `python3` on `PATH`.
 ---@field timeout? number `LUA_NCCL_TIMEOUT`. Seconds to wait for other ranks; 600 by default.
----@field check? boolean `LUA_NCCL_CHECK`. GPU processes compare every call before they launch it; off by default.
+---@field check? boolean `LUA_NCCL_CHECK`. GPU processes compare every call before they launch it, so async calls wait for their peers too; off by default.
 
 --- Sets the above. Once a device has been used, it accepts only the values that are in force.
 ---@param settings nccl.Settings
@@ -73,6 +74,7 @@ function nccl.getDevice() end
 function nccl.setDevice(device) end
 
 --- Calls `f` with `device` current and returns its results. The old device comes back even if `f` raises.
+--- Calls of this and `nccl.group` nest at most 64 deep.
 ---@param device integer
 ---@param f fun(): ...
 ---@return any ...
@@ -90,7 +92,7 @@ function nccl.synchronizeAll() end
 ---@return nccl.Pointer?
 function nccl.getStream(device) end
 
---- Sends a device's work to your CUDA stream, or with nil to its own again.
+--- Sends a device's work to your CUDA stream, or with nil to its own again. The per-thread default stream is refused.
 ---@param stream nccl.Pointer|nil
 ---@param device? integer
 function nccl.setStream(stream, device) end

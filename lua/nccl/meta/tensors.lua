@@ -13,8 +13,9 @@ local nccl = {}
 --- A length, or a list of sizes. `{}` is a scalar.
 ---@alias nccl.Shape integer|integer[]
 
---- On LuaJIT, integers past 2^53 come and go as 64-bit cdata. An integer that the type or this Lua cannot hold exactly
---- is an error, and so is a fraction that enters an integer tensor.
+--- On LuaJIT, integers past 2^53 come and go as 64-bit cdata. Reading one that this Lua cannot hold exactly is an
+--- error. An integer type refuses a fraction and a number outside its range. A float type rounds as floats do, and
+--- refuses only an integer that no float64 equals.
 ---@alias nccl.Number number|ffi.cdata*
 
 ---@class nccl.TensorOptions
@@ -180,7 +181,8 @@ function tensor:div(x) end
 ---@return nccl.Tensor
 function tensor:cmul(other) end
 
---- Takes a new shape, keeps the contents and zeroes new memory. Views follow. A view or wrapped memory cannot grow.
+--- Takes a new shape and keeps the contents. Only memory beyond the storage is zeroed, so shrinking and growing again
+--- brings the old elements back. Views follow. A view cannot grow, nor can wrapped or exported memory.
 ---@param ... nccl.Shape
 ---@return nccl.Tensor
 function tensor:resize(...) end
@@ -239,7 +241,8 @@ function tensor:isFinite() end
 function nccl.copy(target, source) end
 
 --- A tensor over memory that stays yours. The options are `shape` (required), `dtype`, `device`, and `owner`, a value
---- that is kept alive for as long as the memory is in use.
+--- that is kept alive for as long as the memory is in use. An owner that is one of this module's tensors keeps its
+--- memory through `free`, and can no longer grow.
 ---@param pointer nccl.Pointer
 ---@param options { shape: nccl.Shape, dtype?: nccl.DType, device?: nccl.Device, owner?: any }
 ---@return nccl.Tensor
