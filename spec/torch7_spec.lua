@@ -193,6 +193,14 @@ describe('Torch7 tensors', function()
     end, 'invalid argument', 'inputs[1] ends at element 10 of a storage of 3')
   end)
 
+  it("leave an input's storage when they are empty outputs that outgrow it", function()
+    local count, torch = 2 ^ 18, real.torch
+    local input = torch.ones(count)
+    local address, output = input:data(), torch.Tensor():set(input):resize(0)
+    nccl.allGather({ input, torch.ones(count):mul(2) }, { output, torch.Tensor() })
+    assert.same({ true, count, 3 * count }, { input:data() == address, input:sum(), output:sum() })
+  end)
+
   it('are refused when expanded, and as a storage', function()
     raises(function()
       nccl.allReduce { real.torch.FloatTensor(1):expand(8) }

@@ -139,6 +139,15 @@ function torch7.resize(value, sizes, device)
   local unpack = rawget(table, 'unpack') or unpack
   -- Torch7 has no tensor of zero dimensions with an element.
   sizes = sizes[1] and sizes or { 1 }
+  local count, storage = 1, value.storage and value:storage()
+  for _, size in ipairs(sizes) do
+    count = count * size
+  end
+  -- A storage that grows moves, from under the call's other tensors that are in it.
+  if storage and value:storageOffset() - 1 + count > storage:size() then
+    device = device or value.getDevice and cudaDevice(value)
+    value:set()
+  end
   local cutorch = value.getDevice and realCutorch()
   if cutorch then
     onDevice(cutorch, device or cudaDevice(value), value.resize, value, unpack(sizes))
