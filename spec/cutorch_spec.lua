@@ -146,6 +146,22 @@ describe('nccl.cutorch', function()
       assert.same({ 'torch.CudaTensor float32 1 2x3', 'torch.DoubleTensor torch.CudaTensor true table', '42' }, printed)
     end)
 
+    it('lets host tensors of every type copy from ours, and take their type', function()
+      local printed = lines [[
+        local source = torch.CudaTensor { { 1, 2 }, { 3, 4 } }
+        for _, name in ipairs { 'Byte', 'Char', 'Short', 'Int', 'Long', 'Half', 'Float', 'Double' } do
+          local host = torch[name .. 'Tensor'](2, 2)
+          assert(host:copy(source) == host and host:typeAs(source):equal(source), name)
+          host:t():copy(source)
+          assert(host:double():equal(torch.Tensor { { 1, 3 }, { 2, 4 } }), name)
+        end
+        show(torch.ones(2, 3):type('torch.CudaIntTensor'))
+        failure(torch.FloatTensor(3).copy, torch.FloatTensor(3), source)
+      ]]
+      assert.equal('torch.CudaIntTensor int32 1 2x3', printed[1])
+      assert.matches('4 elements.*%[invalid argument%]$', printed[2])
+    end)
+
     it('converts host tensors of every type, contiguous or not', function()
       local printed = lines [[
         cutorch.setDevice(2)

@@ -148,6 +148,16 @@ local CUDA_DTYPES = {
   Char = 'int8',
 }
 
+--- The classes of Torch7's host tensors.
+---@type table[]
+local hostClasses = {}
+for _, host in ipairs(hasTorch7 and { 'Byte', 'Char', 'Short', 'Int', 'Long', 'Half', 'Float', 'Double' } or {}) do
+  hostClasses[#hostClasses + 1] = torch.getmetatable('torch.' .. host .. 'Tensor')
+end
+
+---@type table<string, fun(source: any): nccl.Tensor> by the class that each makes
+local conversions = {}
+
 for element, dtype in pairs(CUDA_DTYPES) do
   local class = 'Cuda' .. element .. 'Tensor'
   torch[class] = function(...)
@@ -161,9 +171,29 @@ for element, dtype in pairs(CUDA_DTYPES) do
     local readable = source:type() == 'torch.ShortTensor' and source:int() or source:contiguous()
     return torch[class](source:size()):copy(readable)
   end
-  for _, host in ipairs(hasTorch7 and { 'Byte', 'Char', 'Short', 'Int', 'Long', 'Half', 'Float', 'Double' } or {}) do
-    rawset(torch.getmetatable('torch.' .. host .. 'Tensor') or {}, 'cuda' .. element, convert)
+  conversions['torch.' .. class] = convert
+  for _, host in ipairs(hostClasses) do
+    rawset(host, 'cuda' .. element, convert)
   end
+end
+
+-- As cutorch does, make `type` and `copy` take CUDA tensors. Torch7 builds `typeAs` on `type`.
+for _, host in ipairs(hostClasses) do
+  local hostType, hostCopy = rawget(host, 'type'), rawget(host, 'copy')
+  rawset(host, 'type', function(self, class)
+    return conversions[class] and conversions[class](self) or hostType(self, class)
+  end)
+  rawset(host, 'copy', function(self, source, ...)
+    if not isOurs(source) then
+      return hostCopy(self, source, ...)
+    end
+    -- `nccl.copy` takes neither strides nor shorts.
+    local isShort = self:type() == 'torch.ShortTensor'
+    if self:isContiguous() and not isShort then
+      return (nccl.copy(self, source))
+    end
+    return hostCopy(self, nccl.copy((isShort and torch.IntTensor or self.new)():resize(self:size()), source))
+  end)
 end
 
 function torch.CudaShortTensor()
