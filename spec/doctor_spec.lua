@@ -128,6 +128,19 @@ describe("The doctor's checks", function()
     end)
   end
 
+  it('notice a fault that only large tensors have', function()
+    for _, wrong in ipairs { 5, 7, 0 / 0 } do
+      local failed = failures('allReduce', function(...)
+        local written = nccl.allReduce(...)
+        if #written[2] > 2 ^ 20 then
+          written[2][2 ^ 20] = wrong
+        end
+        return written
+      end)
+      assert.matches('^allReduce: a large sum on device 2 is from .*, expected 6 throughout$', failed)
+    end
+  end)
+
   it('report a communicator that cannot be made', function()
     local failed = failures('createCommunicators', function()
       error('no route [nccl]', 0)

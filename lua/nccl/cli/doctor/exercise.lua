@@ -6,6 +6,9 @@
 ---@field transport? string
 ---@field error? string
 
+--- In all the inputs of the large sum together: 64 MiB.
+local LARGE_ELEMENTS = 2 ^ 24
+
 --- Element `i` of `rank`'s input. Sums over 64 ranks stay exact in float32, whatever their order.
 ---@param rank integer
 ---@param i integer
@@ -96,6 +99,22 @@ local function verify(nccl, collective, ranks, count)
   end
 end
 
+--- Raises unless a large sum is right. NCCL keeps other algorithms and links for large messages.
+---@param nccl table
+---@param ranks integer
+local function verifyLarge(nccl, ranks)
+  local inputs, expected = {}, ranks * (ranks + 1) / 2
+  for rank = 1, ranks do
+    inputs[rank] = nccl.empty(math.floor(LARGE_ELEMENTS / ranks), { device = rank }):fill(rank)
+  end
+  for rank, output in ipairs(nccl.allReduce(inputs)) do
+    local low, high = output:min(), output:max()
+    if low ~= expected or high ~= expected or not output:isFinite() then
+      error(('a large sum on device %d is from %s to %s, expected %d throughout'):format(rank, low, high, expected), 0)
+    end
+  end
+end
+
 ---@param nccl table the module
 ---@param ranks integer how many devices there are
 ---@return nccl.doctor.Check[]
@@ -108,6 +127,9 @@ return function(nccl, ranks)
   local checks, transport, part = {}, comm:transport(), math.floor(8192 / (ranks * ranks)) * 2 + 1
   for i, collective in ipairs(collectives(ranks, part)) do
     local ok, message = pcall(verify, nccl, collective, ranks, ranks * part)
+    if ok and collective.name == 'allReduce' then
+      ok, message = pcall(verifyLarge, nccl, ranks)
+    end
     checks[i] = { name = collective.name, ok = ok, transport = transport, error = message }
     -- Each of the others would wait as long again.
     if not ok and nccl.errorKind(message) == 'timeout' then
