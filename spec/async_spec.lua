@@ -111,6 +111,8 @@ for _, mode in ipairs { 'async', 'overlap' } do
       holds(3, view)
       holds(3, g[1])
       assert.equal(3 * LONG, g[2]:sum())
+      g[2]:fill(5)
+      holds(5, view)
     end)
   end)
 end

@@ -141,6 +141,7 @@ describe('a list', function()
       nccl.allReduce(g, g, true)
       assert.same({ expected, expected }, table.remove(g):totable())
     end
+    assert.same({ { 1, 1 } }, lists.read((nccl.allReduce(lists.ranked(1, 2), lists.zeros(1, 2), true))))
   end)
 
   it('may hold tensors of no elements, whose outputs are allocated empty', function()

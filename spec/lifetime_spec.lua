@@ -112,6 +112,20 @@ describe('under load', function()
     assert.equal('60\t' .. route.transport, child.output(source, { env = { LUA_NCCL_DEVICES = '8' }, timeout = 40 }))
   end)
 
+  it('communicators weigh on the collector, so a loop that drops them stays bounded', function()
+    local source = [[
+      local nccl, peak = require 'nccl', 0
+      for _ = 1, 500 do
+        nccl.createCommunicators(2)
+        nccl.clearCommunicators()
+        peak = math.max(peak, nccl.stats().communicators)
+      end
+      print(peak)
+    ]]
+    local peak = child.output(source, { cpu = true })
+    assert.is_true(tonumber(peak) <= 16, peak .. ' were live at once')
+  end)
+
   it('communicators that are made and dropped leave memory, threads and descriptors level', function()
     local source = [[
       local nccl, lists = require 'nccl', require 'spec.support.lists'

@@ -40,10 +40,27 @@ describe('two Lua states on two threads', function()
     return pending('work side by side (needs cc)')
   end
 
+  local library, remove
+
+  lazy_setup(function()
+    local folder
+    folder, remove = shell.folder()
+    library = cc.library(folder .. '/states.so', shell.read('spec/support/states.c'), { '-pthread' })
+  end)
+
+  lazy_teardown(function()
+    remove()
+  end)
+
+  it('leave the module loaded when they close, since its threads may outlive them', function()
+    local source = [[
+      print(assert(package.loadlib(%q, 'run_on_two_threads'))("require 'nccl'", "require 'nccl'"))
+      print(io.open('/proc/self/maps'):read('*a'):find('nccl/core.so', 1, true) ~= nil)
+    ]]
+    assert.equal('ok\tok\ntrue', child.output(source:format(library), { cpu = true }))
+  end)
+
   it('work side by side, each with its own device, cache and groups', function()
-    local folder, remove = shell.folder()
-    finally(remove)
-    local library = cc.library(folder .. '/states.so', shell.read('spec/support/states.c'), { '-pthread' })
     -- NCCL does not let two threads drive communicators that share a device.
     local second = route.transport == 'nccl' and { 3, 4 } or { 2, 1 }
     local source =

@@ -110,23 +110,10 @@ describe('a job', function()
     end
   end)
 
-  it('waits for its peers in an async call under check, on GPUs #mismatch', function()
-    if not route.gpu then
-      return pending('needs a GPU')
-    end
-    local ranks = stage:ranks(
-      [[
-      local comm = nccl.init { check = true }
-      raises(function() comm:allReduce(nccl.zeros(comm:rank()), nil, true) end, 'mismatch')
-    ]],
-      2
-    )
-    assert.same({ '', '' }, { ranks[1]:finish(), ranks[2]:finish() })
-  end)
-
   it('times out when ranks order their calls on two communicators differently', function()
     local ranks = stage:ranks(
       [[
+      nccl.init():barrier()
       local worlds = { nccl.init { name = 'a', timeout = 1 }, nccl.init { name = 'b', timeout = 1 } }
       print(select(2, pcall(function() worlds[worlds[1]:rank()]:allReduce(nccl.zeros(4)) end)))
       while true do core.sleep(1) end

@@ -3,7 +3,10 @@ local data = require 'spec.support.data'
 local dtypes = require 'spec.support.dtypes'
 local nccl = require 'nccl'
 
-local GUARD, GUARD_BYTES = '\165', 256
+local GUARD_BYTES = 256
+
+-- Each tensor has a guard byte of its own, or a copy that runs past two ends would change nothing.
+local made = 0
 
 local Guarded = {}
 Guarded.__index = Guarded
@@ -12,7 +15,7 @@ Guarded.__index = Guarded
 function Guarded:bytes()
   local all = self.storage:bytes()
   assert(all:sub(1, #self.front) == self.front, 'bytes before the tensor were overwritten')
-  assert(all:sub(-GUARD_BYTES) == GUARD:rep(GUARD_BYTES), 'bytes after the tensor were overwritten')
+  assert(all:sub(-GUARD_BYTES) == self.back, 'bytes after the tensor were overwritten')
   return all:sub(#self.front + 1, -GUARD_BYTES - 1)
 end
 
@@ -22,8 +25,10 @@ return function(contents, options)
   local dtype = options.dtype or 'float32'
   local size = dtypes.info[dtype].size
   local bytes = type(contents) == 'string' and contents or data.tile('\090', contents * size)
-  local front = GUARD:rep(GUARD_BYTES + (options.offset or 0) * size)
-  local storage = nccl.fromBytes(front .. bytes .. GUARD:rep(GUARD_BYTES), { dtype = dtype, device = options.device })
+  made = made + 1
+  local guard = string.char(160 + made % 67)
+  local front, back = guard:rep(GUARD_BYTES + (options.offset or 0) * size), guard:rep(GUARD_BYTES)
+  local storage = nccl.fromBytes(front .. bytes .. back, { dtype = dtype, device = options.device })
   local tensor = storage:narrow(1, #front / size + 1, #bytes / size)
-  return setmetatable({ storage = storage, front = front, tensor = tensor }, Guarded)
+  return setmetatable({ storage = storage, front = front, back = back, tensor = tensor }, Guarded)
 end

@@ -1,0 +1,92 @@
+-- Jobs whose GPU ranks run on the stand-in in spec/standin/. No data moves, and none counts as a run on a GPU.
+local Stage = require 'spec.process.support.stage'
+local cc = require 'spec.support.cc'
+local contains = require 'spec.process.support.contains'
+local shell = require 'spec.support.shell'
+
+local BUILD = [[cc -shared -fPIC -pthread -Wl,-Bsymbolic -o "$0/libcuda.so.1" spec/standin/*.c &&
+  ln -s libcuda.so.1 "$0/libcuda.so" && ln -s libcuda.so.1 "$0/libnccl.so.2"]]
+
+describe('on a stand-in for the driver and NCCL, a job', function()
+  if not cc.available then
+    return pending('needs cc')
+  end
+
+  local stage = Stage.between(lazy_setup, lazy_teardown)
+  local env
+
+  lazy_setup(function()
+    shell.output { 'sh', '-c', BUILD, stage.folder }
+    env = { LUA_NCCL_BACKEND = 'cuda', LUA_NCCL_LIBRARY = false }
+    env.LD_LIBRARY_PATH = (stage.folder .. ':' .. (os.getenv('LD_LIBRARY_PATH') or '')):gsub(':$', '')
+  end)
+
+  it('fails at init when ranks disagree on the backend', function()
+    local script = stage:script [[print(raises(function() nccl.init { device = 'cpu' } end, 'mismatch'))]]
+    for _, rank in ipairs { stage:rank(script, 1, 2, env), stage:rank(script, 2, 2, { LUA_NCCL_BACKEND = 'cpu' }) } do
+      contains(rank:finish(), 'backend cuda', 'backend cpu')
+    end
+  end)
+
+  it('gives NCCL the numbers that nccl.h has for each type and op', function()
+    local source = [[
+      #include <stdio.h>
+      int ncclAllReduce(void *from, void *to, size_t count, int type, int op) { printf("%d/%d ", type, op); return 0; }
+    ]]
+    local library =
+      cc.library(stage.folder .. '/printing.so', source, { '-Wl,--no-as-needed', '-L' .. stage.folder, '-lcuda' })
+    local script = stage:script(([[
+      nccl.configure { library = %q }
+      local function reduce(dtype, op)
+        local list = { nccl.zeros(1, { dtype = dtype, device = 1 }), nccl.zeros(1, { dtype = dtype, device = 2 }) }
+        io.write(dtype, ' ', op, ' ')
+        nccl.allReduce(list, { op = op })
+      end
+      for dtype in ('int8 uint8 int32 uint32 int64 uint64 float16 float32 float64 bfloat16'):gmatch('%%S+') do
+        reduce(dtype, 'sum')
+      end
+      for _, op in ipairs { 'prod', 'max', 'min', 'avg' } do reduce('uint8', op) end
+    ]]):format(library))
+    local numbers = {}
+    for first, second in stage:lua(script, env):finish():gmatch('(%d/%d) (%d/%d)') do
+      assert.equal(first, second)
+      numbers[#numbers + 1] = first
+    end
+    assert.equal('0/0 1/0 2/0 3/0 4/0 5/0 6/0 7/0 8/0 9/0 1/1 1/2 1/3 1/4', table.concat(numbers, ' '))
+  end)
+
+  it('under check hears its peers before it launches a call, even an async one', function()
+    -- The peer is imaginary, so what arrives in its name is not this call.
+    local script = stage:script [[
+      local standin = require 'spec.standin.control'
+      standin.allowRemoteRanks()
+      local comm = nccl.init { id = nccl.getUniqueId(), rank = 1, size = 2, check = true }
+      raises(function() comm:allReduce(nccl.zeros(4), nil, true) end, 'mismatch')
+      print(table.concat(standin.launches(), '\n'))
+    ]]
+    assert.matches('^AllGather[^\n]*$', stage:lua(script, env):finish())
+  end)
+
+  it('aborts the work in flight of a rank that calls os.exit, and tells its peers', function()
+    local ranks = stage:ranks(
+      [[
+      local standin = require 'spec.standin.control'
+      standin.allowRemoteRanks()
+      -- The stand-in accepts only ids that it has made, and makes the same ones in every process.
+      if os.getenv('RANK') == '1' then nccl.getUniqueId() end
+      local comm, t = nccl.init(), nccl.zeros(4)
+      standin.stall(0)
+      if comm:rank() == 1 then
+        print(raises(function() comm:allReduce(t) end, 'peer lost'))
+        return
+      end
+      comm:allReduce(t, nil, true)
+      os.exit(3)
+    ]],
+      2,
+      env
+    )
+    assert.equal('', ranks[2]:finish(3))
+    contains(ranks[1]:finish(), 'rank 2', 'exited with the call in flight')
+  end)
+end)
