@@ -15,6 +15,8 @@ struct Table {
   unsigned short transfers, op;
   uint64 skewed;
   uint64 words[254];
+  // If not null, host memory in which each block sets its word when its results can be read.
+  volatile uint32 *done;
 };
 
 constexpr int DEPTH = 2;
@@ -151,6 +153,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const Table table) {
     if (tile == job.first_tile) {
 #pragma unroll 1
       for (uint32 i = threadIdx.x; i < span.edges(); i += THREADS) run_element(table, job, span.edge(i));
+    }
+  }
+  if (table.done) {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      __threadfence();
+      table.done[blockIdx.x] = 1;
     }
   }
 }

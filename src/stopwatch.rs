@@ -32,3 +32,17 @@ pub fn pause(waited: Duration) {
         std::thread::sleep((waited / 32).min(Duration::from_millis(1)));
     }
 }
+
+/// Watches for a GPU's word in host memory. False after a millisecond: a longer wait is left to the driver, which
+/// also reports a kernel that has faulted.
+#[inline]
+pub fn spin_briefly(ready: impl Fn() -> bool) -> bool {
+    let start = Instant::now();
+    while !ready() {
+        if start.elapsed() > Duration::from_millis(1) {
+            return false;
+        }
+        std::hint::spin_loop();
+    }
+    true
+}

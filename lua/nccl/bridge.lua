@@ -55,6 +55,15 @@ function bridge.readCdata(value)
   return kind, tonumber(bits / HALF), tonumber(bits % HALF)
 end
 
+--- The C type that a cdata points to, unless that is float or unknown.
+---@param pointer nccl.Pointer
+---@return string?
+function bridge.pointee(pointer)
+  local ctype = type(pointer) == 'cdata' and tostring(ffi.typeof(pointer)):gsub('const ', '') or ''
+  local pointee = ctype:match('^ctype<(.-) ?[%*%[]')
+  return pointee ~= 'float' and pointee ~= 'void' and pointee or nil
+end
+
 --- A cdata of type `ctype` from two halves of 32 bits.
 ---@param ctype string
 ---@param high number
@@ -118,13 +127,11 @@ end
 ---@param nccl nccl
 ---@param key string
 ---@param comm nccl.Communicator
----@return nccl.Communicator
 function bridge.remember(nccl, key, comm)
   if type(rawget(nccl, 'communicators')) ~= 'table' then
     rawset(nccl, 'communicators', {})
   end
   rawset(nccl.communicators, key, comm)
-  return comm
 end
 
 --- Appends `value` to `list`, and gives its index.

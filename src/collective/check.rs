@@ -4,9 +4,9 @@ use smallvec::SmallVec;
 
 use super::{Call, Kind, Operands, Signature, Site};
 use crate::device::{Buffer, Device, Op};
-use crate::error::Result;
-use crate::refuse;
+use crate::error::{Error, Result};
 use crate::tensor::{Resize, Tensor};
+use crate::{error, refuse};
 
 /// A tensor or none for each rank that this process holds.
 pub type Slots = SmallVec<[Option<Tensor>; 8]>;
@@ -89,6 +89,17 @@ impl Checker<'_> {
         }
     }
 
+    #[cold]
+    fn misplaced(&self, name: &str, tensor: &Tensor, index: usize) -> Error {
+        let (actual, wanted, rank) = (tensor.device(), self.ranks.devices[index], self.ranks.first + index + 1);
+        let remedy = if actual.number() == 0 && !self.ranks.listed {
+            ": use nccl.init{device='cpu'} for host tensors"
+        } else {
+            ""
+        };
+        error!(InvalidArgument, "{name} is on {actual} but rank {rank} is on {wanted}{remedy}")
+    }
+
     #[inline]
     fn is_root(&self, index: usize) -> bool {
         self.ranks.first + index == self.request.root
@@ -108,7 +119,7 @@ impl Checker<'_> {
             };
             let (at, model) = *first.get_or_insert((index, input));
             if input.device() != device {
-                refuse!("{} is on {} but rank {} is on {device}", name(), input.device(), self.ranks.first + index + 1);
+                return Err(self.misplaced(&name(), input, index));
             } else if input.dtype() != model.dtype() {
                 refuse!("{} is {} but {} is {}", name(), input.dtype(), self.input_name(at), model.dtype());
             } else if input.count() != model.count() {
@@ -131,7 +142,7 @@ impl Checker<'_> {
         let outputs = self.request.outputs.unwrap_or_default();
         let Some(Some(output)) = outputs.get(index) else { refuse!("{} must be a tensor, got nil", name()) };
         if output.device() != device {
-            refuse!("{} is on {} but rank {} is on {device}", name(), output.device(), self.ranks.first + index + 1);
+            return Err(self.misplaced(&name(), output, index));
         } else if output.dtype() != model.dtype() {
             refuse!("{} is {} but {} is {}", name(), output.dtype(), self.input_name(at), model.dtype());
         } else if output.count() == count {

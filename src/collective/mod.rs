@@ -55,8 +55,12 @@ pub struct Call {
 
 impl Call {
     #[inline]
-    pub fn uses(&self) -> impl Iterator<Item = Use<'_>> + Clone {
-        self.ranks.iter().flat_map(Operands::uses)
+    pub fn uses(&self) -> SmallVec<[Use<'_>; 8]> {
+        let mut all = SmallVec::new();
+        for operands in &self.ranks {
+            operands.uses().for_each(|one| all.push(one));
+        }
+        all
     }
 
     /// For a call whose ranks are all in this process: false if it has no elements, or one rank that works in place.

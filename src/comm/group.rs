@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::launch::{Batch, launch};
-use super::{Communicator, Mode, Work};
+use super::{Communicator, Mode, Transport, Work};
 use crate::collective::Call;
 use crate::device::Claims;
 use crate::error::Result;
@@ -29,7 +29,7 @@ impl Group {
         if self.calls.len() == MAX_CALLS {
             refuse!("the group already has {MAX_CALLS} calls, which is the limit");
         }
-        Claims::add(call.uses())?;
+        Claims::add(&call.uses())?;
         let known = self.comms.iter().position(|other| Rc::ptr_eq(other, comm));
         self.owners.push(known.unwrap_or(self.comms.len()));
         self.comms.extend(known.is_none().then(|| comm.clone()));
@@ -43,13 +43,20 @@ impl Group {
         self.owners.truncate(count);
         self.comms.truncate(self.owners.iter().max().map_or(0, |last| last + 1));
         Claims::clear();
-        self.calls.iter().for_each(|call| Claims::add(call.uses()).expect("these claims were granted before"));
+        self.calls.iter().for_each(|call| Claims::add(&call.uses()).expect("these claims were granted before"));
     }
 
     pub fn launch(mut self, mode: Mode) -> Result<Work> {
         Claims::clear();
         if let [comm] = &self.comms[..] {
-            return launch(&[Batch::new(comm, &self.calls)], mode);
+            if mode != Mode::Blocking || comm.transport != Transport::SharedGpu {
+                return launch(&[Batch::new(comm, &self.calls)], mode);
+            }
+            // Letting go of many calls takes long enough to be worth doing while the GPU runs.
+            let mut work = launch(&[Batch::new(comm, &self.calls)], Mode::Queued)?;
+            self.calls.clear();
+            work.complete()?;
+            return comm.ranks.devices.iter().try_for_each(|device| device.settle()).map(|()| work);
         }
         let mut shares = vec![Vec::new(); self.comms.len()];
         self.calls.drain(..).zip(&self.owners).for_each(|(call, &owner)| shares[owner].push(call));

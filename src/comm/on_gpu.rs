@@ -20,6 +20,8 @@ struct Flight<'a> {
     batch: Batch<'a>,
     resources: Rc<Resources>,
     serial: u64,
+    /// Whether it has been seen to finish already.
+    landed: bool,
     /// Where it runs: one for each rank on NCCL, else one.
     streams: Streams,
     /// Each of those, with another stream that its rank's buffers answer to.
@@ -63,18 +65,31 @@ impl<'a> Flight<'a> {
                 fence.events().iter().try_for_each(|event| stream.wait(event))?;
             }
         }
-        Ok(Self { batch, resources, serial: 0, streams, ties })
+        Ok(Self { batch, resources, serial: 0, landed: false, streams, ties })
     }
 
     fn link(&self) -> Option<&Link> {
         self.resources.link.get()
     }
 
+    /// Runs it on our own kernels.
+    fn start_kernels(&mut self, mode: Mode) -> Result<()> {
+        let mut queue = cuda::transfer::Queue::new(self.streams[0], mode == Mode::Overlapped);
+        self.batch.comm.watch.note(self.batch.calls);
+        // SAFETY: a checked call's buffers hold what its signature says, and their frees are ordered after this.
+        local::transfers(self.batch.calls, |transfer| unsafe { queue.add(transfer) })?;
+        // The owner of foreign memory may ask the driver whether the stream is done.
+        if mode == Mode::Blocking && self.batch.is_plain {
+            self.landed = queue.finishes_soon()?;
+        }
+        queue.flush()
+    }
+
     /// Orders what comes next after the launch, and waits for it or gives its fence.
     fn conclude(&self, mode: Mode, work: &mut Work) -> Result<()> {
         let (comm, progress) = (self.batch.comm, &self.batch.comm.watch.progress);
         if mode == Mode::Blocking {
-            if !self.link().map_or(Ok(false), |link| link.finishes_soon(&self.streams, self.serial))? {
+            if !self.link().map_or(Ok(self.landed), |link| link.finishes_soon(&self.streams, self.serial))? {
                 self.streams.iter().try_for_each(|stream| stream.synchronize())?;
             }
             progress.finished.raise(self.serial);
@@ -146,19 +161,18 @@ fn fly(batches: &[Batch], mode: Mode, work: &mut Work) -> Result<()> {
     for flight in &mut flights {
         let Batch { comm, calls, .. } = flight.batch;
         flight.serial = comm.next_serial();
-        if flight.link().is_some() { comm.watch.open(flight.serial, calls) } else { comm.watch.note(calls) }
+        if flight.link().is_some() {
+            comm.watch.open(flight.serial, calls);
+        }
     }
     let mut start = || {
+        flights
+            .iter_mut()
+            .filter(|flight| flight.link().is_none())
+            .try_for_each(|flight| flight.start_kernels(mode))?;
         let mut parts = SmallVec::<[Part; 1]>::new();
         for flight in &flights {
-            let Batch { comm, calls, .. } = flight.batch;
-            let Some(link) = flight.link() else {
-                let mut queue = cuda::transfer::Queue::new(flight.streams[0], mode == Mode::Overlapped);
-                // SAFETY: a checked call's buffers hold what its signature says, and their frees are ordered after this.
-                local::transfers(calls, |transfer| unsafe { queue.add(transfer) })?;
-                queue.flush()?;
-                continue;
-            };
+            let (Batch { comm, calls, .. }, Some(link)) = (flight.batch, flight.link()) else { continue };
             if comm.membership.as_ref().is_some_and(|membership| membership.check) {
                 nccl::compare(link, flight.serial, calls, comm.ranks.devices[0])?;
             }

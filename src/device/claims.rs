@@ -64,6 +64,11 @@ impl Claims {
         if memory.claimed_by.load(Relaxed) != self.number && !self.has_foreign && !memory.is_shared() {
             return None;
         }
+        self.search((buffer, access))
+    }
+
+    #[inline(never)]
+    fn search(&mut self, (buffer, access): Use) -> Option<Access> {
         for (range, access) in self.unsorted.drain(..) {
             if access == Access::Write { &mut self.written } else { &mut self.read }.add(range);
         }
@@ -72,17 +77,17 @@ impl Claims {
     }
 
     /// Claims one call's buffers, all or none.
-    pub fn add<'a>(uses: impl Iterator<Item = Use<'a>> + Clone) -> Result<()> {
+    pub fn add(uses: &[Use]) -> Result<()> {
         CLAIMS.with_borrow_mut(|claims| {
             let claims = claims.get_or_insert_with(Self::new);
-            match uses.clone().find_map(|one| claims.conflict(one)) {
+            match uses.iter().find_map(|&one| claims.conflict(one)) {
                 Some(Access::Write) => {
                     refuse!("this call uses bytes that an earlier call in the group writes, and a group has no order")
                 }
                 Some(Access::Read) => {
                     refuse!("this call writes bytes that an earlier call in the group reads, and a group has no order")
                 }
-                None => uses.filter(|(buffer, _)| buffer.count > 0).for_each(|(buffer, access)| {
+                None => uses.iter().filter(|(buffer, _)| buffer.count > 0).for_each(|&(buffer, access)| {
                     buffer.memory().claimed_by.store(claims.number, Relaxed);
                     claims.has_foreign |= buffer.memory().is_shared();
                     claims.unsorted.push((buffer.range(), access));

@@ -29,7 +29,7 @@ pub struct Process {
 }
 
 /// The health and start time in a `/proc/PID/stat`.
-fn parse_stat(stat: &[u8]) -> Option<(Health, u64)> {
+pub(super) fn parse_stat(stat: &[u8]) -> Option<(Health, u64)> {
     // The command's name comes first and may hold anything, parentheses included.
     let rest = stat.rsplit(|&byte| byte == b')').next()?;
     let fields: Vec<_> = std::str::from_utf8(rest).ok()?.split_whitespace().collect();

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::journal::{Entry, Journal};
+use super::journal::{Entry, Journal, RECENT};
 use super::report::Report;
 use crate::collective::{Call, Note};
 use crate::device::Progress;
@@ -55,7 +55,7 @@ impl Watch {
     #[inline]
     pub fn note(&self, calls: &[Call]) {
         let mut journal = self.journal.lock();
-        journal.record(0, calls);
+        journal.record(0, &calls[calls.len().saturating_sub(RECENT)..]);
         journal.retire(0, |_| ());
     }
 

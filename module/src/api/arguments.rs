@@ -127,6 +127,12 @@ impl CallOptions {
         match value.kind {
             Type::Nil => Ok(()),
             Type::Boolean => set(&mut self.queued, "async", value.is_true()),
+            _ => self.read_table(value, keys, ranks),
+        }
+    }
+
+    fn read_table(&mut self, value: Value, keys: &[&'static str], ranks: usize) -> Result<()> {
+        match value.kind {
             Type::Table => value.options(keys, |key, value| match key {
                 "async" => set(&mut self.queued, key, value.boolean(key)?),
                 "overlap" => set(&mut self.overlap, key, value.boolean(key)?),

@@ -139,18 +139,18 @@ impl<'a> Arguments<'a> {
 
 #[inline]
 fn function(lua: &Lua, kind: Kind) -> Result<Replies> {
-    on_list(lua, Arguments::new(lua, kind, 1)?, None)
+    on_list(lua, &Arguments::new(lua, kind, 1)?, None)
 }
 
 #[inline]
 fn method(lua: &Lua, kind: Kind) -> Result<Replies> {
     let (comm, arguments) = (this(lua)?, Arguments::new(lua, kind, 2)?);
     comm.check_open()?;
-    if comm.ranks.listed { on_list(lua, arguments, Some(comm)) } else { on_rank(lua, arguments, &comm) }
+    if comm.ranks.listed { on_list(lua, &arguments, Some(comm)) } else { on_rank(lua, &arguments, &comm) }
 }
 
-fn on_list(lua: &Lua, arguments: Arguments, comm: Option<Rc<Communicator>>) -> Result<Replies> {
-    let Arguments { kind, inputs, outputs, .. } = arguments;
+fn on_list(lua: &Lua, arguments: &Arguments, comm: Option<Rc<Communicator>>) -> Result<Replies> {
+    let Arguments { kind, inputs, outputs, .. } = *arguments;
     // The list that has a tensor for every rank says where the ranks are.
     let (full, name) =
         if kind == Kind::Scatter { (outputs.unwrap_or(lua.arg(i32::MAX)), "outputs") } else { (inputs, "inputs") };
@@ -175,8 +175,7 @@ fn on_list(lua: &Lua, arguments: Arguments, comm: Option<Rc<Communicator>>) -> R
     }
     let (given, slots) =
         if kind == Kind::Scatter { (&other_list, &mut full_list) } else { (&full_list, &mut other_list) };
-    let comm =
-        comm.map_or_else(|| lua.scope(|| cache::communicator(lua, &devices, false).map(|(_, comm)| comm)), Ok)?;
+    let comm = comm.map_or_else(|| cache::communicator(lua, &devices, false), Ok)?;
     let output_at =
         |index: usize| outputs.map(|outputs| if is_single { outputs } else { outputs.element(index as i64 + 1) });
     let request =
@@ -192,12 +191,12 @@ fn on_list(lua: &Lua, arguments: Arguments, comm: Option<Rc<Communicator>>) -> R
     groups::submit(lua, &comm, checked, mode, written)
 }
 
-fn on_rank(lua: &Lua, arguments: Arguments, comm: &Rc<Communicator>) -> Result<Replies> {
-    let Arguments { kind, inputs, outputs, .. } = arguments;
+fn on_rank(lua: &Lua, arguments: &Arguments, comm: &Rc<Communicator>) -> Result<Replies> {
+    let Arguments { kind, inputs, outputs, .. } = *arguments;
     let options = arguments.options(comm.ranks.size)?;
     let (op, root, mode) = (options.op.unwrap_or_default(), options.root.unwrap_or(0), options.mode()?);
     if kind == Kind::AllReduce && inputs.number().is_some() {
-        return reduce_number(lua, comm, &arguments, op, mode);
+        return reduce_number(lua, comm, arguments, op, mode);
     }
     let is_root = comm.ranks.first == root;
     let input = [(is_root || kind != Kind::Scatter).then(|| tensor_argument(inputs, "input")).transpose()?];
@@ -213,7 +212,7 @@ fn on_rank(lua: &Lua, arguments: Arguments, comm: &Rc<Communicator>) -> Result<R
     groups::submit(lua, comm, checked, mode, written)
 }
 
-/// Checks the call. Empty Torch7 outputs are resized by Torch7, once a tensor of ours has passed in their place.
+/// Checks the call with these outputs.
 #[inline]
 fn check<'a>(
     lua: &Lua,
@@ -222,10 +221,23 @@ fn check<'a>(
     ranks: &Ranks,
     output_at: impl Fn(usize) -> Option<Value<'a>>,
 ) -> Result<Checked> {
-    let Some(outputs) = outputs else { return collective::check(&request, ranks) };
-    if outputs.iter().flatten().all(|output| output.count() > 0) {
-        return collective::check(&Request { outputs: Some(outputs), ..request }, ranks);
+    match outputs {
+        Some(outputs) if outputs.iter().flatten().any(|output| output.count() == 0) => {
+            check_empty(lua, request, outputs, ranks, &output_at)
+        }
+        outputs => collective::check(&Request { outputs: outputs.as_deref(), ..request }, ranks),
     }
+}
+
+/// Empty Torch7 outputs are resized by Torch7, once a tensor of ours has passed in their place.
+#[cold]
+fn check_empty<'a>(
+    lua: &Lua,
+    request: Request,
+    outputs: &mut [Option<Tensor>],
+    ranks: &Ranks,
+    output_at: &dyn Fn(usize) -> Option<Value<'a>>,
+) -> Result<Checked> {
     let mut stand_ins = Vec::new();
     for (index, (slot, &device)) in outputs.iter_mut().zip(&ranks.devices).enumerate() {
         // An empty cutorch tensor is on no device yet.

@@ -17,9 +17,7 @@ use crate::glue::{EXACT, Function, Lua, Replies, Reply, Type, Value};
 use crate::reply;
 
 pub const MODULE: &[Function] = &[
-    Function::new("nccl.createCommunicators", 1, |lua| {
-        reply![cache::communicator(lua, &device_list(lua.arg(1))?, true)?.0]
-    }),
+    Function::new("nccl.createCommunicators", 1, |lua| reply![cache::connected(lua, &device_list(lua.arg(1))?)?]),
     Function::new("nccl.clearCommunicators", 0, |lua| {
         cache::evict(lua, |_| true);
         reply![]

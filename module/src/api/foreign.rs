@@ -120,6 +120,11 @@ pub fn resize(value: Value, shape: &Shape, device: Device) -> Result<()> {
 fn wrap(lua: &Lua) -> Result<Replies> {
     let keys = ["shape", "dtype", "device", "owner"];
     let (address, options) = (lua.arg(1).pointer("the pointer")?, TensorOptions::read(lua.arg(2), &keys)?);
+    if options.dtype.is_none()
+        && let Some(pointee) = lua.hook::<1>("pointee", &[lua.arg(1)], Vec::new())?[0].given()
+    {
+        refuse!("the pointer is to {} and not to float, so the option dtype is needed", pointee.text("its type")?);
+    }
     let (dtype, device) = options.placement(lua)?;
     let Some(shape) = options.shape else { refuse!("the option shape is needed, since a pointer has no size") };
     // A cdata may own its memory, so the pointer is kept too.

@@ -12,7 +12,7 @@ use nccl_core::error;
 use nccl_core::error::{Error, ErrorKind, Result};
 
 use super::state::State;
-use super::{Replies, Reply, Type, Value, cushion};
+use super::{Object, Replies, Reply, Type, Value, cushion};
 
 pub(super) const STATE: c_int = lua_upvalueindex(1);
 pub(super) const SLOTS: c_int = lua_upvalueindex(2);
@@ -100,6 +100,27 @@ impl Lua<'_> {
     pub fn slot(&self, slot: Slot) -> Value<'_> {
         // SAFETY: see the module's note.
         self.pushed(unsafe { ffi::lua_rawgeti(self.raw, SLOTS, slot as _) })
+    }
+
+    /// Lends what `nccl.communicators` holds under the key with that index in [`Slot::Keys`], as `Value::object` does.
+    /// Every list call asks this, so it takes the fewest steps that Lua's interface allows.
+    #[inline]
+    pub fn cached<T: Object, R>(&self, key: i64, borrower: impl FnOnce(&mut Option<T>) -> R) -> Option<R> {
+        let raw = self.raw;
+        // SAFETY: see the module's note. Each table is known or checked to be one.
+        unsafe {
+            ffi::lua_rawgeti(raw, SLOTS, Slot::Module as _);
+            ffi::lua_rawgeti(raw, SLOTS, Slot::CacheName as _);
+            if ffi::lua_rawget(raw, -2) != ffi::LUA_TTABLE {
+                ffi::lua_pop(raw, 2);
+                return None;
+            }
+            ffi::lua_rawgeti(raw, SLOTS, Slot::Keys as _);
+            ffi::lua_rawgeti(raw, -1, key as _);
+            let lent = Value { lua: self, index: -1, kind: Type::of(ffi::lua_rawget(raw, -3)) }.object(borrower);
+            ffi::lua_pop(raw, 4);
+            lent
+        }
     }
 
     /// Runs `body`, and then drops what it pushed.

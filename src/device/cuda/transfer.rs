@@ -1,15 +1,21 @@
 //! Runs [`Transfer`]s on one GPU, as many to a launch as fit in the kernel's parameters.
 
-use super::Stream;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
 use super::kernels::{self, BLOCK_BYTES, Kernel, argument};
+use super::{Pinned, Stream};
 use crate::device::{DType, Op, Transfer};
 use crate::error::Result;
+use crate::stopwatch::spin_briefly;
 
 const WORDS: usize = 254;
 // The longest transfer fits in an empty table.
 const _: () = assert!(2 + 2 * crate::settings::MAX_DEVICES <= WORDS);
-/// Enough blocks on each multiprocessor to keep memory busy, with half its registers left for other kernels.
-const OVERLAPPED_BLOCKS: usize = 2;
+/// Enough blocks on each multiprocessor to keep memory busy, with a quarter of its registers left for other kernels.
+const OVERLAPPED_BLOCKS: usize = 3;
+/// The most blocks whose words the host watches: one cache line of them.
+const WATCHED_BLOCKS: usize = 16;
 
 /// `Table` in `kernels/transfer.cu`. Two-word headers fill `words` from the front, addresses from the back.
 #[repr(C)]
@@ -20,6 +26,8 @@ struct Table {
     /// A bit per transfer whose addresses are not all alike modulo 16. Each takes four words, so 64 bits are enough.
     skewed: u64,
     words: [u64; WORDS],
+    /// If not 0, pinned memory in which each block sets a word when it is done.
+    done: usize,
 }
 
 /// Independent transfers on their way to a stream.
@@ -37,7 +45,7 @@ impl Queue {
     /// An `overlapped` queue leaves room on the GPU for other work.
     #[inline]
     pub fn new(stream: Stream, overlapped: bool) -> Self {
-        let table = Table { tiles: 0, transfers: 0, op: 0, skewed: 0, words: [0; WORDS] };
+        let table = Table { tiles: 0, transfers: 0, op: 0, skewed: 0, words: [0; WORDS], done: 0 };
         Self { stream, overlapped, table, dtype: DType::U8, op: None, addresses_from: WORDS }
     }
 
@@ -72,14 +80,36 @@ impl Queue {
         Ok(())
     }
 
+    /// Launches what has been added, and waits a moment for it. A small kernel that says itself when it is done is
+    /// heard microseconds before the driver would tell. False if the stream must still be waited for.
+    pub fn finishes_soon(&mut self) -> Result<bool> {
+        let blocks = self.table.tiles as usize;
+        if !(1..=WATCHED_BLOCKS).contains(&blocks) {
+            return self.flush().map(|()| false);
+        }
+        let page = Pinned::new(self.stream.gpu)?;
+        // SAFETY: the page is larger than that, and aligned.
+        let words = unsafe { std::slice::from_raw_parts(page.address() as *const AtomicU32, blocks) };
+        words.iter().for_each(|word| word.store(0, Relaxed));
+        self.table.done = page.address();
+        self.flush()?;
+        if !spin_briefly(|| words.iter().all(|word| word.load(Acquire) == 1)) {
+            // The page must not be used again before the kernel has written it.
+            self.stream.synchronize()?;
+        }
+        Ok(true)
+    }
+
     /// Launches what has been added.
     pub fn flush(&mut self) -> Result<()> {
         if self.table.transfers == 0 {
             return Ok(());
         }
         self.table.op = self.op.take().unwrap_or_default() as u16;
-        let most = if self.overlapped { OVERLAPPED_BLOCKS * self.stream.gpu.multiprocessors()? } else { usize::MAX };
-        let blocks = most.min(self.table.tiles as usize);
+        let tiles = self.table.tiles as usize;
+        let most = if self.overlapped { OVERLAPPED_BLOCKS * self.stream.gpu.multiprocessors()? } else { tiles };
+        // Every block takes as many tiles, so that no last round runs on a nearly idle GPU.
+        let blocks = tiles.div_ceil(tiles.div_ceil(most));
         // SAFETY: the kernel takes one table, whose addresses the callers of `add` vouch for.
         unsafe { kernels::launch(self.stream, (Kernel::Transfer, self.dtype), blocks, &mut [argument(&self.table)]) }?;
         (self.table.tiles, self.table.transfers, self.table.skewed, self.addresses_from) = (0, 0, 0, WORDS);

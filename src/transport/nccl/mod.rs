@@ -15,7 +15,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use abandon::abandonable;
 use clique::Clique;
@@ -32,12 +32,10 @@ use crate::device::cuda::{Gpu, Stream, launch_lock};
 use crate::error;
 use crate::error::Result;
 use crate::rendezvous::{Health, Standing};
-use crate::stopwatch::pause;
+use crate::stopwatch::{pause, spin_briefly};
 
 /// Launches that may be unfinished before the next one waits. The driver's own queue, which blocks, is longer.
 const QUEUE: u64 = 128;
-/// After this long, waiting is left to the driver, which also reports a kernel that has faulted.
-const BRIEF: Duration = Duration::from_millis(1);
 
 /// A connected communicator.
 pub struct Link {
@@ -101,11 +99,7 @@ impl Link {
     /// Waits a moment for launch `serial`. Asking the driver costs microseconds for each stream, even one that is done.
     pub fn finishes_soon(&self, streams: &[Stream], serial: u64) -> Result<bool> {
         self.mark(streams, false, serial)?;
-        let start = Instant::now();
-        while self.guarded.marked() < serial && start.elapsed() < BRIEF {
-            std::hint::spin_loop();
-        }
-        Ok(self.guarded.marked() >= serial)
+        Ok(spin_briefly(|| self.guarded.marked() >= serial))
     }
 
     /// Whether a launch that was given up is still inside NCCL.

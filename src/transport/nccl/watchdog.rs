@@ -35,7 +35,8 @@ pub struct Guarded {
     pub connecting: AtomicBool,
     /// For each rank, the last launch that its device's stream has finished, and the last of its own stream.
     marks: ManuallyDrop<Pinned>,
-    ranks: usize,
+    /// The last value that was queued for each mark.
+    promised: Vec<[AtomicU64; 2]>,
     closing: Mutex<bool>,
     wake: Condvar,
     released: AtomicBool,
@@ -79,7 +80,7 @@ impl Guarded {
             in_use: Mutex::new(()),
             connecting: AtomicBool::new(false),
             marks: ManuallyDrop::new(Pinned::new(gpus[0])?),
-            ranks: gpus.len(),
+            promised: gpus.iter().map(|_| Default::default()).collect(),
             closing: Mutex::new(false),
             wake: Condvar::new(),
             released: AtomicBool::new(false),
@@ -105,19 +106,22 @@ impl Guarded {
 
     #[inline]
     pub fn spans_processes(&self) -> bool {
-        self.ranks < self.watch.size
+        self.promised.len() < self.watch.size
     }
 
     fn marks(&self) -> &[[AtomicU64; 2]] {
         // SAFETY: the memory is large enough and aligned, and the GPU writes whole words.
-        unsafe { std::slice::from_raw_parts(self.marks.address() as *const _, self.ranks) }
+        unsafe { std::slice::from_raw_parts(self.marks.address() as *const _, self.promised.len()) }
     }
 
     /// Has each rank's stream say when it has passed launch `serial`.
     pub fn mark(&self, streams: &[Stream], overlapped: bool, serial: u64) -> Result<()> {
-        streams.iter().zip(self.marks()).try_for_each(|(stream, marks)| {
+        let lane = usize::from(overlapped);
+        streams.iter().zip(self.marks()).zip(&self.promised).try_for_each(|((stream, marks), promised)| {
             // SAFETY: the marks are pinned, and never freed.
-            unsafe { stream.write_when_done(marks[usize::from(overlapped)].as_ptr() as usize, serial) }
+            unsafe { stream.write_when_done(marks[lane].as_ptr() as usize, serial) }?;
+            promised[lane].store(serial, Relaxed);
+            Ok(())
         })
     }
 
@@ -203,8 +207,9 @@ impl Guarded {
 
 impl Drop for Guarded {
     fn drop(&mut self) {
-        // After a failure a stream may still write the marks, so nothing else gets them.
-        if self.watch.progress.failure().is_none() {
+        // Marks that a stream has yet to write must not go to anything else.
+        let mut pairs = self.marks().iter().flatten().zip(self.promised.iter().flatten());
+        if pairs.all(|(mark, promised)| mark.load(Acquire) == promised.load(Relaxed)) {
             // SAFETY: they are not used again.
             unsafe { ManuallyDrop::drop(&mut self.marks) };
         }

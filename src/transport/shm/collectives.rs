@@ -13,7 +13,7 @@ use crate::device::{Addresses, Transfer};
 use crate::error::Result;
 
 /// What one rank gives one other in a step: small enough to stay in cache, large enough to pay for the wait.
-const CHUNK_BYTES: usize = 64 << 10;
+const CHUNK_BYTES: usize = 128 << 10;
 /// Up to here, every rank reducing everything is cheaper than a second step.
 const ONE_STEP_BYTES: usize = 8 << 10;
 
@@ -43,17 +43,17 @@ pub unsafe fn run(shm: &Shm, steps: &mut u64, call: &Call, company: usize) -> Re
     let (rank, ranks, signature) = (shm.watch.rank, shm.watch.size, call.signature);
     let ((input, output), part) = (call.ranks[0].addresses(), signature.part(ranks) * signature.dtype.size());
     let written = call.ranks[0].output.as_ref().map_or(0, |output| output.bytes());
-    let streamed = input != output && written * ranks >= knob(2) << 20;
+    let streamed = input != output && written * ranks >= STREAMED_FROM;
     let mut run =
         Run { shm, steps, call, note: Some(call.note().among(company)), rank, ranks, input, output, part, streamed };
-    let slot = (knob(1) << 10).min(STAGE_BYTES / ranks / 64 * 64);
+    let slot = CHUNK_BYTES.min(STAGE_BYTES / ranks / 64 * 64);
     match signature.kind {
         _ if part == 0 => run.step(),
         Kind::AllReduce | Kind::Reduce if part > ONE_STEP_BYTES && (ranks > 2 || signature.kind == Kind::AllReduce) => {
             run.chunks(slot * ranks, Run::reduce_in_slices)
         }
         kind if kind.splits() => run.chunks(slot, Run::deal),
-        _ => run.chunks(knob(3) << 10, Run::show),
+        _ => run.chunks(CHUNK_BYTES, Run::show),
     }
 }
 
@@ -181,27 +181,14 @@ impl Run<'_> {
         let mut targets: Addresses = (self.output != 0).then_some(output + own.start).into_iter().collect();
         // A result that replaces its input goes back in cache lines that this core has just fetched, and that only
         // their owner reads next. Nobody else touches this slice of a stage between the two steps.
-        let returns = self.ranks <= knob(0);
         let takers = (0..self.ranks).filter(|&rank| rank != self.rank && (kind == Kind::AllReduce || rank == root));
-        if returns {
-            targets.extend(takers.map(|rank| self.stage_of(rank) + own.start))
-        } else {
-            targets.push(self.next_stage())
-        }
+        targets.extend(takers.map(|rank| self.stage_of(rank) + own.start));
         self.reduce(input + own.start, own.start, targets, own.len());
         self.step()?;
         for rank in (self.rank + 1..self.ranks).chain(0..self.rank).filter(|_| self.output != 0) {
-            let source = if returns { stage + slice(rank).start } else { self.stage_of(rank) };
             // SAFETY: see the module's note.
-            unsafe { copy(output + slice(rank).start, source, slice(rank).len(), self.streamed) };
+            unsafe { copy(output + slice(rank).start, stage + slice(rank).start, slice(rank).len(), self.streamed) };
         }
         Ok(())
     }
-}
-
-fn knob(index: usize) -> usize {
-    static K: std::sync::LazyLock<Vec<usize>> = std::sync::LazyLock::new(|| {
-        std::env::var("KNOB").unwrap_or("2,128,16,128".into()).split(',').map(|k| k.parse().unwrap()).collect()
-    });
-    K[index]
 }
