@@ -148,7 +148,15 @@ describe('nccl.wrap', function()
     end
   end)
 
-  it('refuses an address that is not aligned for the type', function()
+  withFfi('does not take doubles for floats', function()
+    local doubles = ffi.new('double[2]', 1, 1)
+    raises(function()
+      nccl.wrap(doubles, { shape = 2, device = 0 })
+    end, 'invalid argument', 'double', 'dtype')
+    assert.equal(2, nccl.wrap(doubles, { shape = 2, device = 0, dtype = 'float64' }):sum())
+  end)
+
+  withFfi('refuses an address that is not aligned for the type', function()
     local bytes = nccl.zeros(16, { dtype = 'uint8', device = 'cpu' })
     raises(function()
       nccl.wrap(bytes:narrow(1, 2, 8):data(), { shape = 2, device = 'cpu' })

@@ -4,6 +4,7 @@ local bridge = {}
 local collectgarbage, require = collectgarbage, require
 local ffi = rawget(_G, 'jit') and require 'ffi'
 local HALF = 2 ^ 32
+local FLOAT_OR_RAW = { float = true, void = true, char = true, ['unsigned char'] = true }
 
 --- Values that memory in use depends on, by number. The native module clears an entry when the memory goes.
 ---@type table<integer, any>
@@ -55,13 +56,13 @@ function bridge.readCdata(value)
   return kind, tonumber(bits / HALF), tonumber(bits % HALF)
 end
 
---- The C type that a cdata points to, unless that is float or unknown.
+--- The C type that a cdata points to, unless that is float or raw bytes.
 ---@param pointer nccl.Pointer
 ---@return string?
 function bridge.pointee(pointer)
   local ctype = type(pointer) == 'cdata' and tostring(ffi.typeof(pointer)):gsub('const ', '') or ''
   local pointee = ctype:match('^ctype<(.-) ?[%*%[]')
-  return pointee ~= 'float' and pointee ~= 'void' and pointee or nil
+  return not FLOAT_OR_RAW[pointee] and pointee or nil
 end
 
 --- A cdata of type `ctype` from two halves of 32 bits.
