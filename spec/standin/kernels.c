@@ -57,10 +57,13 @@ typedef struct {
     Header headers[127];
     uint64_t words[254];
   };
+  uint64_t done;
 } Table;
 
 static int check_transfer(const Module *module, Stream *stream, void **parameters, unsigned blocks) {
   const Table *table = parameters[0];
+  // The words are never set, so the host falls back to waiting for the stream.
+  REQUIRE(!table->done || is_pinned(table->done, blocks * sizeof(uint32_t)), "the blocks report outside pinned memory");
   for (const Header *job = table->headers; job < table->headers + table->transfers; job++) {
     REQUIRE(job->first_tile < table->tiles && blocks <= table->tiles, "a transfer or a block has no tile");
     for (int at = 0; at < job->sources; at++)
