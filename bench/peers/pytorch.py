@@ -16,12 +16,7 @@ PERIOD = 65521
 
 def random(seed, count, device="cpu"):
     """Multiples of 2^-20 between -1 and 1, so that a sum of eight is exact in any order."""
-    block = (
-        torch.randint(
-            1 - 2**20, 2**20, (PERIOD,), generator=torch.Generator().manual_seed(seed)
-        )
-        / 2**20
-    )
+    block = torch.randint(1 - 2**20, 2**20, (PERIOD,), generator=torch.Generator().manual_seed(seed)) / 2**20
     return block.to(device).repeat(count // PERIOD + 1)[:count]
 
 
@@ -37,17 +32,13 @@ def gloo_case(name, count):
     original = random(rank, length)
     mine = original.clone()
     out = torch.full((part if name in ("reduceScatter", "scatter") else count,), 127.0)
-    pieces = (
-        list((out if name == "gather" else mine).chunk(size)) if rank == 0 else None
-    )
+    pieces = list((out if name == "gather" else mine).chunk(size)) if rank == 0 else None
 
     def share(tensor):
         return tensor[rank * part : (rank + 1) * part]
 
     def total():
-        return sum(random(source, PERIOD) for source in range(size)).repeat(
-            count // PERIOD + 1
-        )[:count]
+        return sum(random(source, PERIOD) for source in range(size)).repeat(count // PERIOD + 1)[:count]
 
     def joined(select=lambda tensor: tensor):
         return torch.cat([select(random(source, length)) for source in range(size)])
@@ -92,9 +83,7 @@ def cuda_case(name, count):
     tensors = [a]
     x, y = (random(seed, min(count, PERIOD)) for seed in (1, 2))
     if name == "sum":
-        exact = (
-            x.double().sum() * (count // PERIOD) + x[: count % PERIOD].double().sum()
-        )
+        exact = x.double().sum() * (count // PERIOD) + x[: count % PERIOD].double().sum()
         close = abs(a.sum().item() - exact.item()) <= 1e-6 * count
         return lambda: a.sum().item(), 0 if close else 1, torch.cuda.synchronize
     call, result, expected = {
