@@ -79,6 +79,13 @@ describe('The Fashion-MNIST example #slow' .. (reason and ' (' .. reason .. ')' 
     matchesOneRank('job')
   end)
 
+  it('refuses --ranks in a job of several processes', function()
+    local result = run('refused', { '--ranks', 2, '--epochs', 1 }, 2)
+    assert.equal(1, result.status)
+    assert.matches('this job has 2 processes', result.stderr)
+    assert.is_nil(io.open(folder .. '/refused'))
+  end)
+
   it('says what is wrong with its data or checkpoint, and leaves the checkpoint alone', function()
     nccl.save(folder .. '/other', { weight = nccl.zeros(3) })
     local before = shell.read(folder .. '/other')

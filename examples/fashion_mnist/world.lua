@@ -10,6 +10,12 @@ function World.new(ranks)
   local self = setmetatable({ here = {}, isList = ranks ~= nil }, World)
   if ranks then
     nccl.configure { devices = ranks }
+    -- Each process of a job would train a model of its own, and all would write one checkpoint.
+    local job = nccl.init { device = 'cpu' }
+    job:close()
+    if job:size() > 1 then
+      error(('--ranks puts all ranks in one process, but this job has %d processes'):format(job:size()), 0)
+    end
     self.comm = nccl.createCommunicators(ranks)
   else
     self.comm = nccl.init()
