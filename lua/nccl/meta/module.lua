@@ -40,7 +40,7 @@ function nccl.errorKind(message) end
 
 ---@class (exact) nccl.Settings
 ---@field backend? 'cuda'|'cpu' `LUA_NCCL_BACKEND`. By default `'cuda'` if the driver shows a GPU, else `'cpu'`. A broken driver is an error.
----@field devices? integer `LUA_NCCL_DEVICES`. How many devices to deal over the GPUs in turn. By default one per GPU, or 4 on `'cpu'`.
+---@field devices? integer `LUA_NCCL_DEVICES`. How many devices to deal over the GPUs in turn. By default one per GPU, or 4 on `'cpu'`. A list in which only some devices share a GPU needs `NCCL_MULTI_RANK_GPU_ENABLE=1`.
 ---@field library? string `LUA_NCCL_LIBRARY`. The path of libnccl, 2.18 or later. By default `libnccl.so.2` on the loader's path, then NVIDIA's pip wheel under `VIRTUAL_ENV`, `CONDA_PREFIX`, `PYTHONPATH` or the `python3` on `PATH`.
 ---@field timeout? number `LUA_NCCL_TIMEOUT`. Seconds to wait for other ranks; 600 by default.
 ---@field check? boolean `LUA_NCCL_CHECK`. GPU processes compare every call before they launch it, so async calls wait for their peers too; off by default.
