@@ -104,6 +104,34 @@ describe('lua-nccl perf', function()
     assert.matches('float16 max, in place', shell.read(svg))
   end)
 
+  it('takes every rank as the root with -r all, each with a line of its own', function()
+    local rows = rowsOf(command('perf gather -b 3K -e 6K -g 3 -n 1 -r all', { '--plot', folder .. '/a.svg' }))
+    assert.equal('1 1 2 2 3 3', column(rows, 5))
+    assert.equal('0 0 0 0 0 0', column(rows, 9))
+    assert.matches('float32, root 3, in place', shell.read(folder .. '/a.svg'))
+  end)
+
+  it('does not say that processes share a GPU just because each sees only one', function()
+    shell.write(
+      folder .. '/one_gpu.lua',
+      [[
+        require 'nccl'
+        local core = require 'nccl.core'
+        local system = core.system()
+        system.backend, system.gpus = 'cuda', { { name = 'own' } }
+        core.system = function() return system end
+        os.exit(require 'nccl.cli.main' { 'perf', 'allReduce', '-e', '1K', '-n', '1' })
+      ]]
+    )
+    local function output(hostId)
+      local list = { child.interpreter, 'bin/lua-nccl', 'run', '-n', '2', folder .. '/one_gpu.lua' }
+      local env = child.environment({ NCCL_HOSTID = hostId, NCCL_MULTI_RANK_GPU_ENABLE = false }, true)
+      return shell.output(list, { env = env })
+    end
+    assert.not_matches('share a GPU', output(false))
+    assert.matches('share a GPU', output('a'))
+  end)
+
   it('counts the wrong elements of a faulty collective, and fails', function()
     local result = child.run(
       [[
@@ -113,12 +141,12 @@ describe('lua-nccl perf', function()
           allReduce(inputs, outputs)
           outputs[2]:narrow(1, 700, 3):fill(-1)
         end
-        os.exit(require 'nccl.cli.main' { 'perf', 'allReduce', '-b', '8K', '-e', '8K' })
+        os.exit(require 'nccl.cli.main' { 'perf', 'allReduce', '-b', '8K', '-e', '8K', '-c', '2' })
       ]],
       { cpu = true }
     )
     assert.equal(1, result.status)
-    assert.matches('Wrong elements +: 6 FAILED', result.stdout)
+    assert.matches('Wrong elements +: 12 FAILED', result.stdout)
   end)
 
   for line, message in pairs {
@@ -128,7 +156,8 @@ describe('lua-nccl perf', function()
     ['reduce -f 1'] = '-f must be a whole number from 2',
     ['reduce -n 1.5'] = "got '1.5'",
     ['reduce -d complex'] = "or all, got 'complex'",
-    ['reduce -r 0'] = '-r must be a whole number from 1',
+    ['reduce -r 0'] = 'root 0 of nccl-tests is -r 1',
+    ['reduce -r last'] = '-r must be a whole number from 1',
     ['reduce -g 2 -r 3'] = '3 is not one of the ranks 1 to 2',
     ['allGather -o max'] = 'allGather does not reduce',
     ['allReduce -r 1'] = 'allReduce has no root',

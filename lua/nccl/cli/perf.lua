@@ -50,6 +50,19 @@ local function connect(settings)
   return { ranks = comm:size(), devices = comm:devices() }, comm, system
 end
 
+--- Whether some ranks are on one GPU.
+---@param world nccl.perf.World
+---@param gpus integer how many this process sees
+---@return boolean
+local function sharesGpus(world, gpus)
+  if not world.comm then
+    return gpus > 0 and world.ranks > gpus
+  end
+  -- A scheduler may show each process only its own GPU. NCCL lets processes share one only with these variables.
+  local allowed = os.getenv('NCCL_HOSTID') or os.getenv('NCCL_MULTI_RANK_GPU_ENABLE') == '1'
+  return world.comm:allReduce(allowed and gpus > 0 and world.comm:localRank() > gpus and 1 or 0) > 0
+end
+
 ---@param settings nccl.perf.Settings
 ---@param world nccl.perf.World
 ---@param transport string
@@ -60,10 +73,6 @@ local function newReport(settings, world, transport, system)
   for i, gpu in ipairs(system.backend == 'cuda' and system.gpus or {}) do
     gpus[i] = gpu.name
   end
-  local sharing = #gpus > 0 and (world.comm and world.comm:localRank() or world.ranks) > #gpus
-  if world.comm then
-    sharing = world.comm:allReduce(sharing and 1 or 0) > 0
-  end
   return {
     collective = settings.collective.name,
     ranks = world.ranks,
@@ -72,7 +81,7 @@ local function newReport(settings, world, transport, system)
     transport = transport,
     gpus = gpus,
     nccl = transport == 'nccl' and system.nccl and system.nccl.version or nil,
-    sharesGpus = sharing,
+    sharesGpus = sharesGpus(world, #gpus),
     iterations = settings.iterations,
     warmup = settings.warmup,
     blocking = settings.blocking,
@@ -109,7 +118,7 @@ function perf.run(args)
     end
   end
 
-  if (settings.root or 1) > world.ranks then
+  if type(settings.root) == 'number' and settings.root > world.ranks then
     errors.raise('-r', ('%d is not one of the ranks 1 to %d'):format(settings.root, world.ranks))
   elseif leads then
     files.check(settings)

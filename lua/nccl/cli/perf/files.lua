@@ -9,7 +9,7 @@ local files = {}
 local NO_SUCH_FILE = 2
 local FORMS = { { 'outOfPlace', 'out of place' }, { 'inPlace', 'in place' } }
 
---- One line for each type, op and form, of the figure called `figure`.
+--- One line for each type, op, root and form, of the figure called `figure`.
 ---@param rows nccl.perf.Row[]
 ---@param figure string
 ---@return nccl.perf.Series[]
@@ -17,7 +17,8 @@ local function seriesOf(rows, figure)
   local list, byName = {}, {}
   for _, row in ipairs(rows) do
     for _, form in ipairs(FORMS) do
-      local name = ('%s%s, %s'):format(row.type, row.op and ' ' .. row.op or '', form[2])
+      local root = row.root and (', root %d'):format(row.root) or ''
+      local name = ('%s%s%s, %s'):format(row.type, row.op and ' ' .. row.op or '', root, form[2])
       if row[form[1]] then
         if not byName[name] then
           byName[name] = { name = name, points = {} }
@@ -33,7 +34,8 @@ end
 ---@param report nccl.perf.Report
 ---@return string
 local function picture(report)
-  return plot(report.collective, text.subject(report) .. (report.sharesGpus and '; ranks share a GPU' or ''), {
+  local subject = ('%s; %s calls'):format(text.subject(report), report.blocking and 'blocking' or 'queued')
+  return plot(report.collective, subject .. (report.sharesGpus and '; ranks share a GPU' or ''), {
     { title = 'Time of one call (µs)', logarithmic = true, series = seriesOf(report.rows, 'time') },
     { title = 'Bus bandwidth (GB/s)', series = seriesOf(report.rows, 'busbw') },
   })

@@ -56,6 +56,17 @@ local function whole(flag, low, high)
   end
 end
 
+---@param text string
+---@return (integer|'all')?, string?
+local function toRoot(text)
+  if text == 'all' then
+    return text
+  elseif text:find('^0+$') then
+    return nil, '-r counts ranks from 1, as Lua does: root 0 of nccl-tests is -r 1'
+  end
+  return whole('-r', 1, 65536)(text)
+end
+
 --- Adds the command to an argparse parser.
 ---@param parser table
 function options.declare(parser)
@@ -70,8 +81,8 @@ function options.declare(parser)
     { '-w --warmup_iters', 'N', 'Calls made before timing (default: 5).', whole('-w', 0, 1000000000) },
     { '-d --datatype', 'TYPE', 'An element type, or all (default: float32).', oneOrAll('-d', options.types) },
     { '-o --op', 'OP', 'A reduction, or all (default: sum).', oneOrAll('-o', OPS) },
-    { '-r --root', 'RANK', 'The root, counted from 1 (default: 1).', whole('-r', 1, 65536) },
-    { '-c --check', '0|1', 'Count wrong elements (default: 1).', whole('-c', 0, 1) },
+    { '-r --root', 'RANK', 'The root, counted from 1, or all (default: 1).', toRoot },
+    { '-c --check', 'N', 'Further calls whose wrong elements are counted (default: 1).', whole('-c', 0, 1000000000) },
     { '-z --blocking', '0|1', 'Wait after each call (default: 0 on GPUs, 1 on the CPU).', whole('-z', 0, 1) },
     { '--json', 'FILE', 'Also write the results as JSON.', tostring },
     { '--plot', 'FILE.svg', 'Also draw time and bus bandwidth against size.', tostring },
@@ -90,8 +101,8 @@ end
 ---@field warmup integer
 ---@field types string[]
 ---@field ops? string[] for a collective that reduces
----@field root? integer for a collective that has one
----@field check boolean
+---@field root? integer|'all' for a collective that has one
+---@field checks integer
 ---@field blocking? boolean
 ---@field json? string
 ---@field plot? string
@@ -124,7 +135,7 @@ function options.settings(args)
     types = args.datatype or { 'float32' },
     ops = collective.reduces and (args.op or { 'sum' }) or nil,
     root = rooted and (args.root or 1) or nil,
-    check = args.check ~= 0,
+    checks = args.check or 1,
     blocking = args.blocking and args.blocking == 1,
     json = args.json,
     plot = args.plot,

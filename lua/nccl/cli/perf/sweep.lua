@@ -1,4 +1,4 @@
--- Times a collective at each size, type and op.
+-- Times a collective at each size, type, op and root.
 local Case = require 'nccl.cli.perf.case'
 local collectives = require 'nccl.cli.perf.collectives'
 local nccl = require 'nccl'
@@ -61,12 +61,15 @@ local function measure(case, settings)
   end
   local seconds = timed(settings.iterations) / settings.iterations
   seconds = comm and comm:allReduce(seconds, nil, { op = 'avg' }) or seconds
-  if not settings.check then
+  if settings.checks == 0 then
     return seconds, nil
   end
-  case:prepare()
-  timed(1)
-  local wrong = case:countWrong()
+  local wrong = 0
+  for _ = 1, settings.checks do
+    case:prepare()
+    timed(1)
+    wrong = wrong + case:countWrong()
+  end
   return seconds, math.floor(comm and comm:allReduce(wrong) or wrong)
 end
 
@@ -93,6 +96,13 @@ return function(world, settings, emit)
     return row
   end
 
+  local roots = {} ---@type integer[]
+  for rank = 1, world.ranks do
+    if settings.root == 'all' or settings.root == rank then
+      roots[#roots + 1] = rank
+    end
+  end
+
   for _, dtype in ipairs(settings.types) do
     local unit = parts * nccl.empty(0, { dtype = dtype, device = 'cpu' }):elementSize()
     local counts = countsFor(settings, unit)
@@ -100,10 +110,10 @@ return function(world, settings, emit)
     for i = 1, settings.ops and #settings.ops or 1 do
       local op = settings.ops and settings.ops[i]
       local data = pattern(dtype, op, world.ranks)
-      for _, count in ipairs(counts) do
-        emit(
-          complete(buffers, data, { size = count * unit, count = count, type = dtype, op = op, root = settings.root })
-        )
+      for j = 1, math.max(1, #roots) do
+        for _, count in ipairs(counts) do
+          emit(complete(buffers, data, { size = count * unit, count = count, type = dtype, op = op, root = roots[j] }))
+        end
       end
     end
   end

@@ -29,7 +29,7 @@ function text.header(report, settings)
       report.warmup,
       report.iterations,
       report.blocking and 'blocking' or 'queued',
-      settings.check and 'on' or 'off'
+      settings.checks > 0 and 'on' or 'off'
     ),
   }
   if report.gpus[1] then
