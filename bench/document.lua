@@ -1,5 +1,6 @@
 -- Usage: document.lua PAGE.md RESULTS.json...
--- Rewrites the page from its heading "Results" on, and draws PAGE.svg. A job comes from the last file that has it.
+-- Rewrites the page from its heading "Results" on, and draws PAGE.svg. A job comes from the last file that has it;
+-- a run of only some of its rows replaces just those.
 local dkjson = require 'dkjson'
 local files = require 'nccl.cli.perf.files'
 local jobs = require 'bench.jobs'
@@ -16,10 +17,35 @@ end
 local HEADING = '\n## Results\n'
 local prose = assert(shell.read(arg[1]):match('^(.-)' .. HEADING), 'the page has no heading "Results"')
 
+--- What is known of a job after one more run of it.
+---@param old bench.Result?
+---@param new bench.Result
+---@return bench.Result
+local function merged(old, new)
+  if not (old and old.rows[1]) then
+    return new
+  elseif not new.rows[1] then
+    old.failed = new.failed or old.failed
+    return old
+  elseif not new.partial then
+    return new
+  end
+  assert(old.machine == new.machine, ('the rows of %s come from different machines'):format(new.name))
+  local places = {}
+  for i, row in ipairs(old.rows) do
+    places[row.name] = i
+  end
+  for _, row in ipairs(new.rows) do
+    old.rows[places[row.name] or #old.rows + 1] = row
+  end
+  old.failed = new.failed or old.failed
+  return old
+end
+
 local byName, results = {}, {}
 for i = 2, #arg do
   for _, result in ipairs(assert(dkjson.decode(shell.read(arg[i])), arg[i] .. ' is not JSON')) do
-    byName[result.name] = (result.rows[1] or not byName[result.name]) and result or byName[result.name]
+    byName[result.name] = merged(byName[result.name], result)
   end
 end
 for i, plan in ipairs(jobs) do
@@ -59,6 +85,13 @@ local function place(list, value)
   return #list
 end
 
+--- Why some of a job's rows are missing, if so.
+---@param result bench.Result
+---@return string?
+local function gap(result)
+  return result.skipped or result.failed or result.partial and 'only some of its rows were run' or nil
+end
+
 local function summary()
   local rows = {}
   for i, entry in ipairs(verdicts.summarize(results)) do
@@ -71,6 +104,13 @@ local function summary()
     rows[i] = { target.case, target.figure, verdicts.limit(target), measured, met }
   end
   markdownTable({ 'case', 'figure', 'target', 'worst to best', 'rows met' }, rows)
+  local incomplete = {}
+  for _, result in ipairs(results) do
+    incomplete[#incomplete + 1] = gap(result) and '`' .. result.name .. '`'
+  end
+  if incomplete[1] then
+    say('These counts lack rows of ' .. table.concat(incomplete, ', ') .. '.', '')
+  end
 end
 
 --- One line for each row.
@@ -132,8 +172,8 @@ local function section(prefix, title, layout, caption)
         local i = place(setups, table.concat({ result.machine, unpack(result.uses) }, '; '))
         names[i] = (names[i] and names[i] .. ', ' or '') .. '`' .. result.name .. '`'
       end
-      if result.skipped or result.failed then
-        facts[#facts + 1] = ('- `%s` is incomplete: %s'):format(result.name, result.skipped or result.failed)
+      if gap(result) then
+        facts[#facts + 1] = ('- `%s` is incomplete: %s'):format(result.name, gap(result))
       end
     end
   end

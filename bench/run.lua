@@ -57,6 +57,7 @@ print('Times are medians of one call, with the interquartile range in brackets.'
 for _, plan in ipairs(jobs) do
   if selects(selectors, plan.name) and args.only ~= (plan.transport == 'host' and 'gpu' or 'cpu') then
     local result = launch(plan, run, show)
+    result.partial = not selects(selectors, plan.name, true) or nil
     results[#results + 1], healthy = result, healthy and not result.failed
     local outcome = result.skipped and 'skipped: ' .. result.skipped or result.failed and 'FAILED: ' .. result.failed
     print(
@@ -66,12 +67,18 @@ for _, plan in ipairs(jobs) do
   end
 end
 
-local anything = false
-for _, result in ipairs(results) do
-  anything = anything or result.rows[1] ~= nil or result.skipped ~= nil or result.failed ~= nil
-end
-if not anything then
-  parser:error('no row matches ' .. table.concat(selectors, ' '))
+--- Whether the selector named a row, or a job that did not get to report its rows.
+---@param selector string
+---@return boolean
+local function matched(selector)
+  for _, result in ipairs(results) do
+    for _, named in ipairs((result.skipped or result.failed) and { result } or result.rows) do
+      if selects({ selector }, named.name) then
+        return true
+      end
+    end
+  end
+  return false
 end
 
 print()
@@ -90,5 +97,20 @@ for _, summary in ipairs(verdicts.summarize(results)) do
     )
   end
 end
--- A miss is a measurement. Only a wrong result or a job that did not finish is a failure.
-os.exit(healthy and 0 or 1)
+
+-- The counts above cover only the rows that were measured.
+local measured = false
+for _, result in ipairs(results) do
+  measured = measured or result.rows[1] ~= nil
+  if result.skipped or result.failed then
+    print(('%-7s %s: %s'):format(result.failed and 'FAILED' or 'SKIPPED', result.name, result.failed or result.skipped))
+  end
+end
+for _, selector in ipairs(selectors) do
+  if not matched(selector) then
+    io.stderr:write(('no %srow matches %s\n'):format(args.only and args.only:upper() .. ' ' or '', selector))
+    healthy = false
+  end
+end
+-- A miss is a measurement, not a failure.
+os.exit(healthy and measured and 0 or 1)

@@ -41,6 +41,7 @@ end
 ---@field times? bench.Time[] ours first
 ---@field wrong integer elements, over every contender's results
 ---@field bytes? number
+---@field algorithm? integer the one that Open MPI was given, where 0 is its own choice
 ---@field lacks? string a peer that could not be measured
 
 --- Reports a row, whose name is relative to the job's.

@@ -13,6 +13,7 @@ local shell = require 'spec.support.shell'
 ---@field uses string[] the peers, with their versions
 ---@field rows bench.Row[]
 ---@field seconds number
+---@field partial? boolean only some of its rows were asked for
 ---@field skipped? string
 ---@field failed? string
 
@@ -104,6 +105,8 @@ local function commandFor(plan, run, scratch)
     -- Without --foreground mpirun gets the signal twice, and then leaves at once with its ranks still running.
     plan.launcher == 'mpirun' and 'timeout --foreground' or 'timeout',
     shell.join { '-k', 5, plan.seconds * run.patience, 'env', '-u', 'NCCL_MULTI_RANK_GPU_ENABLE' },
+    -- A cap from the caller's shell would slow NCCL on two ranks, which need none.
+    '-u NCCL_MAX_CTAS',
     shell.join(environment(plan)),
     shell.quote('BENCH_JOB=' .. job),
   }

@@ -3,27 +3,28 @@
 
 ---@param selector string
 ---@param path string
+---@param whole? boolean
 ---@return boolean
-local function agrees(selector, path)
+local function agrees(selector, path, whole)
   local nextPart = path:gmatch('[^/]+')
   for wanted in selector:gmatch('[^/]+') do
     local part = nextPart()
-    if not part then
-      break
-    elseif wanted ~= '*' and not (',' .. wanted .. ','):find(',' .. part .. ',', 1, true) then
+    local fits = wanted == '*' or (not part and not whole)
+    if not fits and not (part and (',' .. wanted .. ','):find(',' .. part .. ',', 1, true)) then
       return false
     end
   end
   return true
 end
 
---- Whether `selectors` ask for the row `path`, or for a row below it.
+--- Whether `selectors` ask for the row `path`, or for a row below it; with `whole`, for every row below it.
 ---@param selectors string[]
 ---@param path string
+---@param whole? boolean
 ---@return boolean
-return function(selectors, path)
+return function(selectors, path, whole)
   for _, selector in ipairs(selectors) do
-    if agrees(selector, path) then
+    if agrees(selector, path, whole) then
       return true
     end
   end

@@ -1,6 +1,8 @@
-// The limit on the CPU: threads that copy bytes, each its own share of every buffer.
+// The limit on the CPU: threads that copy bytes. They take pieces as they become free, as the module's do: with
+// fixed shares the slowest thread would set the time.
 #include "clock.h"
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,12 +10,16 @@
 #include <emmintrin.h>
 #endif
 
+enum { PIECE = 512 << 10 };
+
 struct job {
   char **to, **from;
   size_t bytes;
   int buffers, threads, streaming;
   long iterations;
   pthread_barrier_t barrier;
+  // The next piece, in even and in odd iterations. One counter is reset while the other is in use.
+  atomic_size_t next[2];
 };
 
 struct worker {
@@ -23,7 +29,7 @@ struct worker {
   double seconds;
 };
 
-// Stores that pass the cache by. memcpy chooses them only above a size that a thread's share may not reach.
+// Stores that pass the cache by. memcpy chooses them only above a size that a piece does not reach.
 static void stream(char *to, const char *from, size_t bytes) {
   size_t at = 0;
 #ifdef __SSE2__
@@ -36,18 +42,18 @@ static void stream(char *to, const char *from, size_t bytes) {
   memcpy(to + at, from + at, bytes - at);
 }
 
-static size_t boundary(const struct job *job, int index) {
-  return index == job->threads ? job->bytes : job->bytes / job->threads / 64 * 64 * index;
-}
-
 static void *work(void *argument) {
   struct worker *worker = argument;
   struct job *job = worker->job;
-  size_t first = boundary(job, worker->index), bytes = boundary(job, worker->index + 1) - first;
+  size_t each = (job->bytes + PIECE - 1) / PIECE;
   pthread_barrier_wait(&job->barrier);
   double start = now();
   for (long i = 0; i < job->iterations; i++) {
-    for (int b = 0; b < job->buffers; b++) {
+    if (worker->index == 0)
+      job->next[(i + 1) % 2] = 0;
+    for (size_t piece; (piece = job->next[i % 2]++) < each * job->buffers;) {
+      size_t b = piece / each, first = piece % each * PIECE;
+      size_t bytes = job->bytes - first < PIECE ? job->bytes - first : PIECE;
       if (job->streaming)
         stream(job->to[b] + first, job->from[b] + first, bytes);
       else

@@ -45,9 +45,9 @@ local function together(contender)
   return { name = contender.name, time = time }
 end
 
---- Open MPI with the algorithm that is fastest for the case.
+--- Open MPI with the algorithm that is fastest for the case, and that algorithm's number.
 ---@param case nccl.perf.Case
----@return bench.Contender
+---@return bench.Contender, integer
 local function openMpi(case)
   local collective, input, output = case.call.collective, case.inputs[rank], case.outputs[rank]
   input, output = input and input:data(), output and output:data()
@@ -61,17 +61,18 @@ local function openMpi(case)
   local variable, best, least = ('coll_tuned_%s_algorithm'):format(algorithms[1]), 0, math.huge
   mpi.mpi_choose(variable, 0)
   contender.time(1)
-  for _, algorithm in ipairs { 0, unpack(algorithms, 2) } do
-    if mpi.mpi_choose(variable, algorithm) ~= 0 then
-      local iterations, seconds = timing.calibrate(contender.time, TURN)
-      seconds = seconds < 5 * TURN and math.min(seconds, contender.time(iterations) / iterations) or seconds
+  -- An algorithm's first call pays for its scratch pages, and any turn may be interrupted: each is tried again.
+  for _ = 1, case.call.count * 4 > job.MiB and 2 or 4 do
+    for _, algorithm in ipairs { 0, unpack(algorithms, 2) } do
+      assert(mpi.mpi_choose(variable, algorithm) ~= 0, 'Open MPI does not let us set ' .. variable)
+      local _, seconds = timing.calibrate(contender.time, TURN)
       if seconds < least then
         best, least = algorithm, seconds
       end
     end
   end
   mpi.mpi_choose(variable, best)
-  return contender
+  return contender, best
 end
 
 ---@param name string
@@ -80,7 +81,8 @@ end
 local function measure(name, case, bytes)
   local collective = case.call.collective
   case:prepare()
-  local contenders = { together(cases.ours(case)), openMpi(case) }
+  local fastest, algorithm = openMpi(case)
+  local contenders = { together(cases.ours(case)), fastest }
   local wrong = cases.check(case, contenders)
   if collective.reduces and case.call.inPlace then
     for _, contender in ipairs(contenders) do
@@ -99,6 +101,7 @@ local function measure(name, case, bytes)
     bytes = bytes,
     times = times,
     wrong = mpi.mpi_max(wrong),
+    algorithm = algorithm,
     lacks = noTorch and 'Gloo: ' .. noTorch,
     figures = {
       [collective == cases.allReduce and 'processes' or 'processesOthers'] = timing.best(times, 2) / times[1].median,
