@@ -87,6 +87,15 @@ template <class V, int N> DEVICE void combine(V (&total)[N], const V (&next)[N],
 }
 
 template <class V, int N> DEVICE void average(V (&total)[N], uint32 ranks) {
+  if constexpr (!Traits<T>::integer && sizeof(V) > 1) {
+    // Over a power of two, a product has the same bits as the quotient.
+    if (!(ranks & (ranks - 1))) {
+      const Wide share = 1 / (Wide)ranks;
+#pragma unroll
+      for (int i = 0; i < N; i++) total[i] = total[i] * share;
+      return;
+    }
+  }
 #pragma unroll
   for (int i = 0; i < N; i++) total[i] = mean(total[i], ranks);
 }

@@ -15,6 +15,7 @@ local RANK = [[
     comm[name](comm, input, output, { root = call.root })
   end
   if output then large.checkOutput(call, rank, output) end
+  print('checked')
 ]]
 
 describe('a large call between processes', function()
@@ -28,7 +29,8 @@ describe('a large call between processes', function()
   for name in ('allReduce reduce bcast allGather reduceScatter gather scatter allToAll send'):gmatch('%a+') do
     it(name .. ' is right to the last element', function()
       local dtype = name == 'reduce' and 'float16' or 'uint8'
-      assert.equal('', stage:start(launchers.own(2, { stage:script(RANK), name, dtype })):finish())
+      local output = stage:start(launchers.own(2, { stage:script(RANK), name, dtype })):finish()
+      assert.equal(2, select(2, output:gsub('checked', '')), output)
     end)
   end
 end)

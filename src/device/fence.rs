@@ -61,11 +61,13 @@ pub struct Fence {
     serial: u64,
     /// One for each stream of a launch on GPUs. With none, a thread finishes it.
     events: SmallVec<[Event; 1]>,
+    /// Whether the events have been seen to pass. Asking the driver again costs a microsecond.
+    passed: AtomicBool,
 }
 
 impl Fence {
     pub fn new(progress: &Arc<Progress>, serial: u64, events: SmallVec<[Event; 1]>) -> Arc<Self> {
-        Arc::new(Self { progress: progress.clone(), serial, events })
+        Arc::new(Self { progress: progress.clone(), serial, events, passed: AtomicBool::new(false) })
     }
 
     pub fn events(&self) -> &[Event] {
@@ -85,6 +87,8 @@ impl Fence {
     pub fn pass(&self, deadline: Option<Instant>) -> Result<bool> {
         if self.events.is_empty() {
             return Ok(self.progress.finished.wait(self.serial, deadline));
+        } else if self.passed.load(Relaxed) {
+            return Ok(true);
         }
         let start = Instant::now();
         for event in &self.events {
@@ -99,6 +103,7 @@ impl Fence {
                 pause(start.elapsed());
             }
         }
+        self.passed.store(true, Relaxed);
         Ok(true)
     }
 

@@ -169,11 +169,17 @@ impl Device {
         keep_latest(&mut self.0.beside.lock(), fence);
     }
 
-    /// Waits for all of this device's work, overlapped work included.
-    pub fn drain(self) -> Result<()> {
-        self.synchronize()?;
-        let beside = self.0.beside.lock().clone();
-        beside.iter().try_for_each(|fence| fence.settle())
+    /// Waits for all the work of these devices, overlapped work included.
+    pub fn drain(devices: impl IntoIterator<Item = Self>) -> Result<()> {
+        let mut idle = None;
+        for device in devices.into_iter().filter(|device| device.gpu().is_none_or(Gpu::is_used)) {
+            // Neighbours on one GPU share a stream, which need not be asked twice.
+            let stream = device.stream()?;
+            if std::mem::replace(&mut idle, stream) == stream { device.settle() } else { device.synchronize() }?;
+            let beside = device.0.beside.lock().clone();
+            beside.iter().try_for_each(|fence| fence.settle())?;
+        }
+        Ok(())
     }
 }
 

@@ -46,8 +46,9 @@ impl Peers {
             let absent: Vec<_> = beside.iter().copied().filter(is_absent).collect();
             if absent.is_empty() {
                 break;
-            } else if let Some(peer) =
-                absent.iter().find(|&peer| peers.health(*peer) == Health::Gone && is_absent(peer))
+            } else if let Some(peer) = beside.iter().find(|&&peer| peers.health(peer) == Health::Gone)
+                // A dead rank's hello vanishes, so those who have not read it never come. Once all are here, it may go.
+                && absent.iter().any(is_absent)
             {
                 return Err(error!(PeerLost, "rank {} exited while the ranks were meeting", peer + 1));
             } else if start.elapsed() >= timeout {

@@ -21,9 +21,9 @@ pub const MODULE: &[Function] = &[
         reply![]
     }),
     Function::once("nccl.withDevice", 2, with_device),
-    Function::new("nccl.synchronize", 1, |lua| device(lua.arg(1))?.drain().and(reply![])),
+    Function::new("nccl.synchronize", 1, |lua| Device::drain([device(lua.arg(1))?]).and(reply![])),
     Function::new("nccl.synchronizeAll", 0, |_| {
-        Table::get()?.devices().chain([Device::host()]).try_for_each(Device::drain).and(reply![])
+        Device::drain(Table::get()?.devices().chain([Device::host()])).and(reply![])
     }),
     Function::new("nccl.getStream", 1, |lua| {
         reply![device(lua.arg(1))?.stream()?.map(|stream| Reply::pointer("void *", stream.handle()))]

@@ -13,6 +13,7 @@ const WORDS: usize = 254;
 // The longest transfer fits in an empty table.
 const _: () = assert!(2 + 2 * crate::settings::MAX_DEVICES <= WORDS);
 /// Enough blocks on each multiprocessor to keep memory busy, with a quarter of its registers left for other kernels.
+/// Every multiprocessor gets as many, or another kernel's blocks would crowd onto the emptier ones.
 const OVERLAPPED_BLOCKS: usize = 3;
 /// The most blocks whose words the host watches: one cache line of them.
 const WATCHED_BLOCKS: usize = 16;
@@ -108,8 +109,7 @@ impl Queue {
         self.table.op = self.op.take().unwrap_or_default() as u16;
         let tiles = self.table.tiles as usize;
         let most = if self.overlapped { OVERLAPPED_BLOCKS * self.stream.gpu.multiprocessors()? } else { tiles };
-        // Every block takes as many tiles, so that no last round runs on a nearly idle GPU.
-        let blocks = tiles.div_ceil(tiles.div_ceil(most));
+        let blocks = most.min(tiles);
         // SAFETY: the kernel takes one table, whose addresses the callers of `add` vouch for.
         unsafe { kernels::launch(self.stream, (Kernel::Transfer, self.dtype), blocks, &mut [argument(&self.table)]) }?;
         (self.table.tiles, self.table.transfers, self.table.skewed, self.addresses_from) = (0, 0, 0, WORDS);
