@@ -10,7 +10,8 @@ local POWERS = { k = 1, m = 2, g = 3, t = 4 }
 local function check(text)
   local bytes, reason = sizes.parse(text)
   if not bytes then
-    return assert(reason:find('is not a size', 1, true)) and false
+    assert(tostring(reason):find('is not a size', 1, true), 'it gives no reason')
+    return false
   end
   local expected = tonumber(text:match('^[%d.]+')) * 1024.0 ^ (POWERS[text:lower():match('%a')] or 0)
   assert(bytes >= 1 and bytes <= 2 ^ 50 and bytes == math.floor(expected), 'the value is wrong')

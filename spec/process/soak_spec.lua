@@ -12,7 +12,9 @@ end
 local CALLS, ROUNDS = setting('SOAK_CALLS', route.pick(4000, 200)), setting('SOAK_ROUNDS', route.pick(4, 1))
 local RANKS, SEED = setting('SOAK_RANKS', 4), setting('SPEC_SEED', 1)
 local LAPS = math.max(2, math.ceil(CALLS / route.pick(20000, 2000)))
--- What the allocators keep depends on the largest calls so far, so memory settles within this many MiB.
+-- Left to itself, glibc keeps ever larger freed blocks, which would hide a leak.
+local ALLOCATOR = { MALLOC_MMAP_THRESHOLD_ = 65536 }
+-- Memory settles within this many MiB.
 local SLACK = route.pick(32, 128)
 
 local function report(format, ...)
@@ -31,7 +33,7 @@ local function withJob(script, arguments, body)
   local path = stage:script(('arg = { %s } require %q'):format(table.concat(arguments, ', '), script))
   local ok, problem = pcall(function()
     for rank = 1, RANKS do
-      ranks[rank] = stage:rank(path, rank, RANKS)
+      ranks[rank] = stage:rank(path, rank, RANKS, ALLOCATOR)
     end
     body(ranks)
     assert.equal('', stage:leftovers())
@@ -58,7 +60,8 @@ describe(('%d ranks #soak'):format(RANKS), function()
         local settled, last = laps[math.ceil(LAPS / 5)], laps[LAPS]
         assert(last.memory - settled.memory < SLACK, output)
         -- In a short run, a thread or a connection may be needed for the first time in the last lap.
-        assert(LAPS < 5 or last.threads == settled.threads and last.descriptors == settled.descriptors, output)
+        -- The pipe that lists the descriptors may count twice.
+        assert(LAPS < 5 or last.threads == settled.threads and last.descriptors - settled.descriptors <= 1, output)
       end
     end)
   end)
@@ -87,5 +90,23 @@ describe(('%d ranks #soak'):format(RANKS), function()
       end)
     end
     report('%d jobs: %d ranks got [peer lost], %d got [timeout] in init', ROUNDS, kinds['peer lost'], kinds.timeout)
+  end)
+end)
+
+describe('ranks that are meeting', function()
+  local stage = Stage.between(before_each, after_each)
+
+  it('report one that is killed before a slow one has heard of it', function()
+    local script = stage:script [[print(raises(function() nccl.init { device = 'cpu' } end, 'peer lost', 'rank 3'))]]
+    local slow = stage:rank(script, 2, 3)
+    stage:awaitRecord()
+    slow:signal('STOP')
+    local first, killed = stage:rank(script, 1, 3), stage:rank(script, 3, 3)
+    -- A rank maps the shared memory once it has read every hello.
+    for _, rank in ipairs { first, killed } do
+      shell.output { 'sh', '-c', 'until grep -q memfd:lua-nccl "/proc/$0/maps"; do sleep 0.02; done', rank.pid }
+    end
+    killed:signal('KILL')
+    first:finish()
   end)
 end)
