@@ -5,6 +5,7 @@
 
 use smallvec::smallvec;
 
+use super::hints::{offer, reclaim};
 use super::layout::STAGE_BYTES;
 use super::{Shm, copy};
 use crate::collective::{Call, Kind, Note, Signature};
@@ -16,9 +17,6 @@ use crate::error::Result;
 const CHUNK_BYTES: usize = 128 << 10;
 /// Up to here, every rank reducing everything is cheaper than a second step.
 const ONE_STEP_BYTES: usize = 8 << 10;
-
-/// Past this, [`offer`] costs more than it saves.
-const OFFERED_BYTES: usize = 2 << 10;
 
 struct Run<'a> {
     shm: &'a Shm,
@@ -55,17 +53,6 @@ pub unsafe fn run(shm: &Shm, steps: &mut u64, call: &Call, company: usize) -> Re
         kind if kind.splits() => run.chunks(slot, Run::deal),
         _ => run.chunks(CHUNK_BYTES, Run::show),
     }
-}
-
-/// Hints that another core reads these few bytes next, so that they wait in the cache that the cores share.
-#[inline]
-fn offer(address: usize, bytes: usize) {
-    #[cfg(target_arch = "x86_64")]
-    for line in (address..address + bytes).step_by(64).filter(|_| bytes <= OFFERED_BYTES) {
-        // SAFETY: it changes no memory, and is a no-op on processors that do not have it.
-        unsafe { std::arch::asm!("cldemote [{}]", in(reg) line, options(nostack, preserves_flags)) };
-    }
-    let _ = (address, bytes, OFFERED_BYTES);
 }
 
 impl Run<'_> {
@@ -149,6 +136,9 @@ impl Run<'_> {
         self.step()?;
         if self.output != 0 {
             self.receive(self.input + at, 0, at, bytes);
+        }
+        if self.input != 0 {
+            reclaim(self.next_stage(), bytes);
         }
         Ok(())
     }

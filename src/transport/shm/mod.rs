@@ -1,6 +1,7 @@
 //! Collectives between the processes of one machine, through shared memory of a fixed size.
 
 mod collectives;
+mod hints;
 mod layout;
 mod paired;
 
