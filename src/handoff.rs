@@ -28,6 +28,7 @@ impl Counter {
 ///
 /// In a step, each rank writes its place, sets that place's counter to the step, waits for the others' counters
 /// and reads their places. So a rank that writes a place again knows that all have finished reading it.
+/// A reader may leave an answer in what it has read, which the place's owner takes after the next step.
 #[inline]
 pub fn place(number: u64) -> usize {
     number as usize % 2

@@ -52,6 +52,31 @@ fn a_stage_is_written_again_only_after_all_have_read_it() {
 }
 
 #[test]
+fn an_answer_left_in_a_stage_is_there_after_the_next_step() {
+    fn run(stages: &[[(Counter, Cell); 2]; 2], rank: usize) {
+        let take = |step: u64| {
+            stages[rank][place(step)].0.set(step);
+            spin_until(|| stages[1 - rank][place(step)].0.get() == step);
+        };
+        for step in [1, 3] {
+            let (own, other) = (&stages[rank][place(step)].1.0, &stages[1 - rank][place(step)].1.0);
+            own.set(step);
+            take(step);
+            other.set(other.get() + 10);
+            take(step + 1);
+            assert_eq!(own.get(), step + 10);
+        }
+    }
+    model(|| {
+        let stages = Arc::<[[(Counter, Cell); 2]; 2]>::default();
+        let shared = stages.clone();
+        let peer = spawn(move || run(&shared, 1));
+        run(&stages, 0);
+        peer.join().unwrap();
+    });
+}
+
+#[test]
 fn a_ring_delivers_in_order_and_a_send_ends_after_its_last_chunk_is_taken() {
     type Shared = (Counter, Counter, [Cell; 2], Cell);
     fn ring(shared: &Shared) -> Ring<'_> {

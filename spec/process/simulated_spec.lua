@@ -67,6 +67,39 @@ describe('on a stand-in for the driver and NCCL, a job', function()
     assert.matches('^AllGather[^\n]*$', stage:lua(script, env):finish())
   end)
 
+  it('keeps the deadline of overlapped work that an empty call follows', function()
+    local script = stage:script [[
+      local standin = require 'spec.standin.control'
+      standin.allowRemoteRanks()
+      local comm = nccl.init { id = nccl.getUniqueId(), rank = 1, size = 2, timeout = 0.5 }
+      local t, empty = nccl.zeros(4), nccl.zeros(0)
+      -- The first call of a kind waits for those before it.
+      comm:allReduce(t)
+      comm:allReduce(empty)
+      standin.stall(0)
+      local _, work = comm:allReduce(t, { overlap = true })
+      comm:allReduce(empty, nil, true)
+      print(raises(function() work:wait(10) end, 'timeout'))
+    ]]
+    contains(stage:lua(script, env):finish(), 'allReduce(4 float32')
+  end)
+
+  it('finishes a call that moves nothing while a later one waits for another process', function()
+    local script = stage:script [[
+      local standin = require 'spec.standin.control'
+      standin.allowRemoteRanks()
+      local comm, t = nccl.init { id = nccl.getUniqueId(), rank = 1, size = 2 }, nccl.zeros(4)
+      comm:allReduce(t)
+      local _, work = nccl.allReduce({ nccl.zeros(3) }, nil, true)
+      nccl.synchronize()
+      standin.stall(0)
+      comm:allReduce(t, nil, true)
+      print(work:wait(2))
+      comm:abort()
+    ]]
+    contains(stage:lua(script, env):finish(), 'true')
+  end)
+
   it('aborts the work in flight of a rank that calls os.exit, and tells its peers', function()
     local ranks = stage:ranks(
       [[

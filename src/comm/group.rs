@@ -49,11 +49,13 @@ impl Group {
     pub fn launch(mut self, mode: Mode) -> Result<Work> {
         Claims::clear();
         if let [comm] = &self.comms[..] {
-            if mode != Mode::Blocking || comm.transport != Transport::SharedGpu {
-                return launch(&[Batch::new(comm, &self.calls)], mode);
+            let batch = Batch::new(comm, &self.calls);
+            // Foreign memory that is let go under running work keeps its owner until some later wait.
+            if mode != Mode::Blocking || comm.transport != Transport::SharedGpu || !batch.is_plain {
+                return launch(&[batch], mode);
             }
             // Letting go of many calls takes long enough to be worth doing while the GPU runs.
-            let mut work = launch(&[Batch::new(comm, &self.calls)], Mode::Queued)?;
+            let mut work = launch(&[batch], Mode::Queued)?;
             self.calls.clear();
             work.complete()?;
             return comm.ranks.devices.iter().try_for_each(|device| device.settle()).map(|()| work);

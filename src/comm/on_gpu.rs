@@ -46,6 +46,11 @@ impl<'a> Flight<'a> {
             }
             streams = own[..streams.len()].into();
         }
+        // NCCL orders its launches, but never sees an empty call, whose mark must not overtake overlapped work.
+        if resources.link.get().is_some() && batch.calls.iter().all(|call| call.signature.count == 0) {
+            let own = resources.streams.borrow();
+            streams.iter().zip(own.iter()).try_for_each(|(stream, &own)| stream.follow(own))?;
+        }
         let mut ties = SmallVec::new();
         for (index, &of_device) in of_devices.iter().enumerate() {
             let stream = streams[index.min(streams.len() - 1)];
@@ -134,7 +139,8 @@ pub(super) fn launch(batches: &[Batch], mode: Mode, work: &mut Work) -> Result<(
         comm.watch.note(calls);
         match (&comm.ranks.devices[..], mode) {
             (devices, Mode::Blocking) => return devices.iter().try_for_each(|device| device.synchronize()),
-            (&[device], _) if work.idle.is_none() => work.idle = Some(device),
+            // That waits for the stream's later work too, which must not depend on another process.
+            (&[device], _) if work.idle.is_none() && !nccl::any_spans_processes() => work.idle = Some(device),
             (devices, _) => {
                 let streams = devices.iter().filter_map(|device| device.stream().transpose());
                 let events = streams.map(|stream| stream?.record()).collect::<Result<_>>()?;

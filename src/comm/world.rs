@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use nccl_sys::UniqueId;
@@ -22,6 +22,7 @@ use crate::rendezvous::store::Store;
 use crate::rendezvous::torch_store::{self, TorchStore};
 use crate::rendezvous::{self, BoardFile, Hello, MAX_LOCAL_RANKS, Peers, name_ranks};
 use crate::settings::{self, Backend, DEFAULT_TIMEOUT};
+use crate::stopwatch::Stopwatch;
 use crate::tensor::{Shape, Tensor};
 use crate::transport::nccl::{Library, Link};
 use crate::transport::shm::{Layout, Shm};
@@ -174,11 +175,12 @@ impl Seat {
 
     fn join_torch(self, placement: &Placement) -> Result<Rc<Communicator>> {
         let Some((host, port)) = &placement.store else { refuse!("peers='torch' needs MASTER_ADDR and MASTER_PORT") };
-        let (mut store, start) = (TorchStore::connect(host, *port, &placement.job, self.timeout)?, Instant::now());
+        let mut store = TorchStore::connect(host, *port, &placement.job, self.timeout)?;
         if self.rank == 0 {
             let id = Library::get()?.unique_id()?;
             return store.publish_default_group_id(&id.0).and_then(|()| self.take(None, id));
         }
+        let mut start = Stopwatch::start();
         while start.elapsed() < self.timeout {
             if let Some(id) = store.default_group_id()? {
                 let id = id

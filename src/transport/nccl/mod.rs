@@ -25,6 +25,7 @@ pub use library::Library;
 use nccl_sys::UniqueId;
 use smallvec::SmallVec;
 use watchdog::Guarded;
+pub use watchdog::any_spans_processes;
 
 use super::Watch;
 use crate::collective::Call;
@@ -130,7 +131,7 @@ impl Drop for Link {
         self.guarded.catch_up();
         self.guarded.close();
         // Releasing waits for the GPU. A finalizer leaves that to the watchdog if it could mean another process.
-        if !watchdog::any_spans_processes() {
+        if !any_spans_processes() {
             self.watchdog.take().map(JoinHandle::join);
         }
     }
