@@ -92,6 +92,10 @@ impl Store for FileStore {
     fn get(&mut self, key: &str) -> Result<Option<Vec<u8>>> {
         read_live(&self.path(key)?).map_err(|error| self.folder.explain(&error))
     }
+
+    fn discard(&mut self, key: &str) {
+        let _ = self.path(key).map(fs::remove_file);
+    }
 }
 
 impl Drop for FileStore {

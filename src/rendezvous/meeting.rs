@@ -40,8 +40,12 @@ pub fn raise_alarm(mut store: Box<dyn Store>, rank: usize, error: Error) -> Erro
     error
 }
 
+/// Where a rank puts its hello.
+pub(super) fn key(rank: usize) -> String {
+    format!("rank.{rank}")
+}
+
 fn collect(store: &mut dyn Store, rank: usize, own: &Hello, timeout: Duration) -> Result<Vec<Hello>> {
-    let key = |rank: usize| format!("rank.{rank}");
     let mut start = Stopwatch::start();
     // An attempt that gave up before this rank came is no reason to fail the next one.
     let is_old = |alarm: Vec<u8>| ErrorKind::of(&String::from_utf8_lossy(&alarm)) == Some(ErrorKind::Timeout);

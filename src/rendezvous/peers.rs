@@ -65,8 +65,13 @@ impl Peers {
     }
 
     /// Keeps the store for reports, if there are other machines.
-    pub fn keep_store(&self, store: Box<dyn Store>) {
-        *self.store.lock() = Some(store).filter(|_| !self.remote_ranks().is_empty());
+    pub fn keep_store(&self, mut store: Box<dyn Store>) {
+        if self.remote_ranks().is_empty() {
+            // All have read every hello, and a rank that is killed now cannot remove its own.
+            (0..self.locals.len()).for_each(|rank| store.discard(&super::meeting::key(rank)));
+        } else {
+            *self.store.lock() = Some(store);
+        }
     }
 
     pub fn remote_ranks(&self) -> Vec<usize> {

@@ -19,6 +19,9 @@ pub trait Store: Send {
 
     /// Reads `key`, without waiting for it to appear.
     fn get(&mut self, key: &str) -> Result<Option<Vec<u8>>>;
+
+    /// Removes a key that nobody will read again, if it would outlast a writer that is killed.
+    fn discard(&mut self, _key: &str) {}
 }
 
 /// The name of `key` in a place that many jobs share. `scope` is any text, so only its hash appears.
