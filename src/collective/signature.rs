@@ -53,7 +53,7 @@ impl Signature {
     /// Whether another rank's call is the other side of this one.
     pub fn matches(&self, other: &Self) -> bool {
         if self.kind.is_paired() {
-            other.kind.is_paired() && (self.dtype, self.count) == (other.dtype, other.count)
+            other.kind.is_paired() && other.kind != self.kind && (self.dtype, self.count) == (other.dtype, other.count)
         } else {
             self == other
         }

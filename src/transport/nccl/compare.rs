@@ -29,7 +29,8 @@ fn exchange(link: &Link, serial: u64, calls: &[Call], notes: &Buffer) -> Result<
 /// Errs with a mismatch unless every peer's calls go with these.
 pub fn compare(link: &Link, serial: u64, calls: &[Call], device: Device) -> Result<()> {
     let (rank, size) = (link.guarded.watch.rank, link.guarded.watch.size);
-    let (paired, collectives): (Vec<&Call>, Vec<_>) = calls.iter().partition(|call| call.signature.kind.is_paired());
+    let (mut paired, collectives): (Vec<&Call>, Vec<_>) =
+        calls.iter().partition(|call| call.signature.kind.is_paired());
     let lanes: HashSet<_> = paired.iter().map(|call| (call.signature.kind, call.signature.root)).collect();
     let note = |call: &Call| {
         let directions =
@@ -51,22 +52,21 @@ pub fn compare(link: &Link, serial: u64, calls: &[Call], device: Device) -> Resu
             .enumerate()
             .try_for_each(|(peer, other)| judge(call, peer, other))?;
     }
+    // Each call trades notes with its peer, so the hidden calls match even where the real ones do not.
+    // Both ends put first the calls that go from the lower rank to the higher.
+    paired.retain(|call| call.signature.root != rank);
+    paired.sort_by_key(|call| (call.signature.kind == Kind::Send) != (rank < call.signature.root));
     if paired.is_empty() {
         return Ok(());
     }
-    // Notes go with the data first and against it next, so that both ends can compare.
     let (own, theirs) = (upload(&paired)?, Buffer::allocate(device, DType::U8, paired.len() * NOTE_BYTES)?);
-    let mut others = Vec::new();
-    for speaker in [Kind::Send, Kind::Recv] {
-        let carry = |(index, call): (usize, &&Call)| {
-            let (peer, note) =
-                (call.signature.root, |all: &Buffer| Some(all.byte_slice(index * NOTE_BYTES, NOTE_BYTES)));
-            match call.signature.kind == speaker {
-                true => hidden(Kind::Send, peer, call, Operands { input: note(&own), output: None }),
-                false => hidden(Kind::Recv, peer, call, Operands { input: None, output: note(&theirs) }),
-            }
-        };
-        others = exchange(link, serial, &paired.iter().enumerate().map(carry).collect::<Vec<_>>(), &theirs)?;
-    }
+    let trade = |(index, call): (usize, &&Call)| {
+        let (peer, note) = (call.signature.root, |all: &Buffer| Some(all.byte_slice(index * NOTE_BYTES, NOTE_BYTES)));
+        [
+            hidden(Kind::Send, peer, call, Operands { input: note(&own), output: None }),
+            hidden(Kind::Recv, peer, call, Operands { input: None, output: note(&theirs) }),
+        ]
+    };
+    let others = exchange(link, serial, &paired.iter().enumerate().flat_map(trade).collect::<Vec<_>>(), &theirs)?;
     paired.iter().zip(&others).try_for_each(|(call, other)| judge(call, call.signature.root, other))
 }
