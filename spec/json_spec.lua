@@ -7,6 +7,16 @@ describe("The command's JSON", function()
     assert.equal('{"a":85017493504,"b":{"y":[1,2.5],"z":false},"c":[]}', json.encode(value))
   end)
 
+  it('loses no key, however hot its loops get', function()
+    local rows = {}
+    for count = 1, 150 do
+      local times = { { name = 'a', median = 1, spread = 0 }, { name = 'b', median = 2, spread = 0 } }
+      rows[count] = { name = 'row', bytes = count, wrong = 0, figures = { ratio = 1 }, times = times }
+      local text = json.encode { { name = 'job', uses = {}, rows = rows } }
+      assert.equal(3 + 12 * count, select(2, text:gsub(':', '')))
+    end
+  end)
+
   it('keeps text as text', function()
     local text = '"},\\\n\0 caf\195\169 \226\130\172 \240\159\152\128'
     assert.same({ [text] = text }, dkjson.decode(json.encode { [text] = text }))

@@ -2,6 +2,7 @@
 local Case = require 'nccl.cli.perf.case'
 local collectives = require 'nccl.cli.perf.collectives'
 local ffi = require 'ffi'
+local interpreted = require 'nccl.interpreted'
 local job = require 'bench.lib.job'
 local nccl = require 'nccl'
 local sizes = require 'nccl.cli.perf.sizes'
@@ -97,5 +98,8 @@ function cases.free(buffers)
   end
   collectgarbage()
 end
+
+interpreted(cases.addresses)
+interpreted(cases.free)
 
 return cases

@@ -1,5 +1,6 @@
 -- Argument checks for the parts of the API that are written in Lua.
 local errors = require 'nccl.errors'
+local interpreted = require 'nccl.interpreted'
 
 local check = {}
 
@@ -68,5 +69,8 @@ function check.list(name, what, list)
   end
   return length
 end
+
+interpreted(check.options)
+interpreted(check.list)
 
 return check

@@ -55,7 +55,17 @@ end
 ---@param value any
 ---@return string
 function json.encode(value)
-  return dkjson.encode(prepared(value))
+  -- Both functions recurse inside `pairs`, and dkjson's cannot be marked: see nccl.interpreted.
+  local jit = rawget(_G, 'jit')
+  local compiling = jit and jit.status()
+  if compiling then
+    jit.off()
+  end
+  local text = dkjson.encode(prepared(value))
+  if compiling then
+    jit.on()
+  end
+  return text
 end
 
 return json

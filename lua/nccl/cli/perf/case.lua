@@ -1,5 +1,6 @@
 -- One collective at one size: its tensors, a function that calls it, and a check of what it wrote.
 local collectives = require 'nccl.cli.perf.collectives'
+local interpreted = require 'nccl.interpreted'
 local nccl = require 'nccl'
 
 --- What an output holds before the call. Every type has it, and no result of the pattern is equal to it.
@@ -149,6 +150,10 @@ function Case:caller(async)
   return function()
     return method(a, b, c, d)
   end
+end
+
+for _, name in ipairs { 'buffers', 'new', 'prepare', 'synchronize', 'countWrong' } do
+  interpreted(Case[name])
 end
 
 return Case
