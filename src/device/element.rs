@@ -65,6 +65,7 @@ pub trait Element: Pod + Send + Sync {
         }
     }
 
+    /// In any order that [`Element::narrow_all`] undoes.
     #[inline(always)]
     fn widen_all<const N: usize>(tile: &[Self; N]) -> [Self::Wide; N] {
         let mut wide = [bytemuck::Zeroable::zeroed(); N];
@@ -200,13 +201,33 @@ halves!(f16 {
     }
 });
 
+/// Bits whose high half is the nearest bfloat16.
+#[inline(always)]
+fn round_to_bf16(wide: f32) -> u32 {
+    let bits = wide.to_bits();
+    if wide.is_nan() { bits | 0x40_0000 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) }
+}
+
 // The same results as `half`'s conversions, in a form that the compiler vectorises.
 halves!(bf16 {
     fn widen(self) -> f32 { f32::from_bits(u32::from(self.to_bits()) << 16) }
-    fn narrow(wide: f32) -> Self {
-        let bits = wide.to_bits();
-        let rounded = if wide.is_nan() { bits | 0x40_0000 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) };
-        bf16::from_bits((rounded >> 16) as u16)
+    fn narrow(wide: f32) -> Self { bf16::from_bits((round_to_bf16(wide) >> 16) as u16) }
+    // Two elements share 32 bits, so taking the low ones first and the high ones next needs no shuffle.
+    fn widen_all<const N: usize>(tile: &[Self; N]) -> [f32; N] {
+        let mut wide = [tile[N - 1].widen(); N];
+        for i in 0..N / 2 {
+            let pair: u32 = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&tile[2 * i..2 * i + 2]));
+            (wide[i], wide[N / 2 + i]) = (f32::from_bits(pair << 16), f32::from_bits(pair & 0xffff_0000));
+        }
+        wide
+    }
+    fn narrow_all<const N: usize>(wide: &[f32; N]) -> [Self; N] {
+        let mut tile = [Self::narrow(wide[N - 1]); N];
+        for i in 0..N / 2 {
+            let pair = round_to_bf16(wide[i]) >> 16 | round_to_bf16(wide[N / 2 + i]) & 0xffff_0000;
+            bytemuck::cast_slice_mut(&mut tile[2 * i..2 * i + 2]).copy_from_slice(&pair.to_ne_bytes());
+        }
+        tile
     }
 });
 
