@@ -14,8 +14,8 @@ local RANKS, SEED = setting('SOAK_RANKS', 4), setting('SPEC_SEED', 1)
 local LAPS = math.max(2, math.ceil(CALLS / route.pick(20000, 2000)))
 -- Left to itself, glibc keeps ever larger freed blocks, which would hide a leak.
 local ALLOCATOR = { MALLOC_MMAP_THRESHOLD_ = 65536 }
--- Memory settles within this many MiB.
-local SLACK = route.pick(32, 128)
+-- Memory settles within this many MiB: 64 of garbage may come before a collection, and malloc keeps the pages.
+local SLACK = route.pick(96, 128)
 
 local function report(format, ...)
   if os.getenv('SOAK_CALLS') then
@@ -59,6 +59,12 @@ describe(('%d ranks #soak'):format(RANKS), function()
         end
         local settled, last = laps[math.ceil(LAPS / 5)], laps[LAPS]
         assert(last.memory - settled.memory < SLACK, output)
+        -- That is reached in a few steps, whereas a leak shows in every lap.
+        local growing = 0
+        for lap = 2, LAPS do
+          growing = growing + (laps[lap].memory > laps[lap - 1].memory and 1 or 0)
+        end
+        assert(LAPS < 20 or growing < LAPS / 2, output)
         -- In a short run, a thread or a connection may be needed for the first time in the last lap.
         -- The pipe that lists the descriptors may count twice.
         assert(LAPS < 5 or last.threads == settled.threads and last.descriptors - settled.descriptors <= 1, output)
