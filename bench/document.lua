@@ -116,11 +116,12 @@ end
 --- One line for each row.
 ---@param rows bench.Row[]
 local function list(rows)
-  local cells = {}
+  local heads, cells = { 'row', 'figure and target', rows[1].times and 'median (spread)' or nil }, {}
   for i, row in ipairs(rows) do
-    cells[i] = { '`' .. row.name .. '`', verdicts.times(row), (verdicts.figures(row):gsub('MISSED', '**missed**')) }
+    local figures = verdicts.figures(row):gsub('MISSED', '**missed**')
+    cells[i] = { '`' .. row.name .. '`', figures, heads[3] and verdicts.times(row) }
   end
-  markdownTable({ 'row', 'median (spread)', 'figure and target' }, cells)
+  markdownTable(heads, cells)
 end
 
 --- Rows named `section/ranks/collective/case`, with a column for each collective and the figures alone.
@@ -189,32 +190,34 @@ local function section(prefix, title, layout, caption)
   end
 end
 
---- The times of a job's allReduce rows against size, as a line for each contender.
+--- The figures of a section's allReduce rows against size, as a line for each number of ranks.
 ---@param title string
----@param name string
+---@param prefix string
 ---@return nccl.perf.Panel?
-local function panel(title, name)
+local function panel(title, prefix)
   local series = {}
-  for _, row in ipairs(byName[name] and byName[name].rows or {}) do
-    for i, time in ipairs(row.name:find('/allReduce/') and row.times or {}) do
-      series[i] = series[i] or { name = time.name, points = {} }
-      table.insert(series[i].points, { row.bytes, time.median * 1e6 })
+  for _, ranks in ipairs { 2, 8 } do
+    local result, points = byName[prefix .. '/' .. ranks], {}
+    for _, row in ipairs(result and result.rows or {}) do
+      points[#points + 1] = row.name:find('/allReduce/') and { row.bytes, (select(2, next(row.figures))) }
     end
+    series[#series + 1] = points[1] and { name = ranks .. ' ranks', points = points }
   end
-  return series[1] and { title = title, logarithmic = true, series = series }
+  return series[1] and { title = title, series = series }
 end
 
 local panels = {}
-panels[#panels + 1] = panel('2 ranks on one GPU, ours on shared-gpu (µs)', 'versus-nccl/2')
-panels[#panels + 1] = panel('8 ranks on one GPU, ours on shared-gpu (µs)', 'versus-nccl/8')
-panels[#panels + 1] = panel('2 processes on the CPU (µs)', 'processes/2')
-panels[#panels + 1] = panel('8 processes on the CPU (µs)', 'processes/8')
+panels[#panels + 1] = panel("shared-gpu: NCCL's time over ours", 'versus-nccl')
+panels[#panels + 1] = panel("CPU processes: the better peer's time over ours", 'processes')
 
 say('<!-- From here on, bench/document.lua writes this page. -->', '', 'A figure in bold misses its target.', '')
 summary()
 if panels[1] then
-  files.write(page .. '.svg', plot('float32 allReduce', 'Median time of one blocking call; lower is better', panels))
-  say(('![The time of an allReduce against its size](%s.svg)'):format(page:match('[^/]*$')), '')
+  files.write(page .. '.svg', plot('float32 allReduce', 'One blocking call; higher is better', panels))
+  say(
+    ('![The speed of an allReduce over that of its peers, against its size](%s.svg)'):format(page:match('[^/]*$')),
+    ''
+  )
 end
 for _, entry in ipairs(SECTIONS) do
   section(unpack(entry))
