@@ -99,7 +99,7 @@ impl Reply {
     unsafe fn push_compound(self, raw: *mut lua_State) {
         // SAFETY: as for `push`.
         unsafe {
-            ffi::luaL_checkstack(raw, 8, std::ptr::null());
+            make_room(raw, 8);
             match self {
                 Self::Bytes(bytes) => _ = ffi::lua_pushlstring(raw, bytes.as_ptr().cast(), bytes.len()),
                 Self::LightUserdata(address) => ffi::lua_pushlightuserdata(raw, address as *mut c_void),
@@ -120,6 +120,16 @@ impl Reply {
                 Self::Elements(elements) => push_elements(raw, elements.0.dims(), elements.1, &elements.2),
                 simple => simple.push(raw),
             }
+        }
+    }
+}
+
+/// Lua 5.2's `luaL_checkstack` asks for more than it is told, and so would fail in a process that has no memory left.
+unsafe fn make_room(raw: *mut lua_State, slots: c_int) {
+    // SAFETY: as for `Reply::push`.
+    unsafe {
+        if ffi::lua_checkstack(raw, slots) == 0 {
+            ffi::luaL_checkstack(raw, slots, std::ptr::null());
         }
     }
 }
@@ -176,7 +186,7 @@ unsafe fn push_elements(raw: *mut lua_State, dims: &[usize], dtype: DType, bytes
     let element = |bytes| Reply::element(dtype.decode(bytes), dtype).unwrap_or(Reply::Nil);
     // SAFETY: as for `Reply::push`.
     unsafe {
-        ffi::luaL_checkstack(raw, 8, std::ptr::null());
+        make_room(raw, 8);
         match dims {
             [] => element(bytes).push(raw),
             [_] => push_list(raw, bytes.chunks_exact(dtype.size()).map(element)),
@@ -236,7 +246,7 @@ impl Replies {
         // SAFETY: as for `Reply::push`.
         unsafe {
             if count > 4 {
-                ffi::luaL_checkstack(raw, count + 4, std::ptr::null());
+                make_room(raw, count + 4);
             }
             self.0.into_iter().for_each(|reply| reply.push(raw));
         }
