@@ -81,6 +81,11 @@ impl Error {
         &self.0.1
     }
 
+    /// The message and then its kind in brackets, which [`ErrorKind::of`] reads back.
+    pub fn tagged(&self) -> String {
+        format!("{self} [{}]", self.kind().name())
+    }
+
     /// Puts the name of the argument at fault before the message.
     pub fn about(self, subject: impl fmt::Display) -> Self {
         Self::new(self.kind(), format!("{subject} {}", self.message()))

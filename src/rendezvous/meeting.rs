@@ -30,8 +30,8 @@ pub fn meet(
 /// Tells the ranks that are still meeting why this one gives up, and returns `error`.
 pub fn raise_alarm(mut store: Box<dyn Store>, rank: usize, error: Error) -> Error {
     let alarm = match error.kind() {
-        ErrorKind::Unavailable => format!("rank {} gave up: {error} [{}]", rank + 1, error.kind().name()),
-        kind @ (ErrorKind::Mismatch | ErrorKind::Timeout | ErrorKind::PeerLost) => format!("{error} [{}]", kind.name()),
+        ErrorKind::Unavailable => format!("rank {} gave up: {}", rank + 1, error.tagged()),
+        ErrorKind::Mismatch | ErrorKind::Timeout | ErrorKind::PeerLost => error.tagged(),
         _ => format!("rank {} gave up: {error} [{}]", rank + 1, ErrorKind::PeerLost.name()),
     };
     // Those who only heard the alarm wait too, so that none of them hears it again in a second attempt.

@@ -307,7 +307,7 @@ fn is_available(lua: &Lua) -> Result<Replies> {
         let checked = collective::check(&request, &Ranks { size: devices.len(), first: 0, devices, listed: true })?;
         if transport == Transport::Nccl && checked.call.signature.count > 0 { Library::get().map(drop) } else { Ok(()) }
     };
-    attempt().map_or_else(|error| reply![false, format!("{error} [{}]", error.kind().name())], |()| reply![true])
+    attempt().map_or_else(|error| reply![false, error.tagged()], |()| reply![true])
 }
 
 fn describe(lua: &Lua) -> Result<Replies> {

@@ -44,7 +44,7 @@ pub const MODULE: &[Function] = &[
     }),
     Function::new("nccl.version", 0, |_| match Library::get().map(|library| library.api.version) {
         Ok(version) => reply![version.0 as usize, version.1 as usize, version.2 as usize],
-        Err(error) => reply![Reply::Nil, format!("{error} [{}]", error.kind().name())],
+        Err(error) => reply![Reply::Nil, error.tagged()],
     }),
     Function::once("nccl.errorKind", Function::ANY, |lua| {
         reply![

@@ -67,9 +67,7 @@ fn system(_: &Lua) -> Result<Replies> {
     let mut facts =
         vec![("lua", LUA_NAME.into()), ("threads", cpu::thread_count().into()), ("gpus", Reply::List(Vec::new()))];
     let mut learn = |error_key, found: Result<Vec<(&'static str, Reply)>>| {
-        facts.extend(
-            found.unwrap_or_else(|error| vec![(error_key, format!("{error} [{}]", error.kind().name()).into())]),
-        );
+        facts.extend(found.unwrap_or_else(|error| vec![(error_key, error.tagged().into())]));
     };
     let hardware = |hardware: &Hardware| {
         let gpus = hardware.gpus.iter().map(|gpu| describe_gpu(gpu, &hardware.gpus)).collect::<Result<_>>()?;

@@ -314,7 +314,7 @@ unsafe fn describe(raw: *mut lua_State, function: &Function, error: Error) -> Re
     // SAFETY: see the module's note.
     let site = unsafe { site(raw, state(raw).map_or(&[], |state| &state.own_sources)) };
     let position = if site.line == 0 { String::new() } else { format!("{site}: ") };
-    format!("{position}{}: {error} [{}]", function.name, error.kind().name()).into()
+    format!("{position}{}: {}", function.name, error.tagged()).into()
 }
 
 /// [`Slot::Caller`]. It runs under `lua_pcall`, so it may allocate.
