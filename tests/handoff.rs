@@ -25,6 +25,19 @@ fn model(test: impl Fn() + Send + Sync + 'static) {
     builder.check(test);
 }
 
+/// Two ranks' two stages each.
+type Stages = [[(Counter, Cell); 2]; 2];
+
+fn model_two_ranks(run: fn(&Stages, usize)) {
+    model(move || {
+        let stages = Arc::<Stages>::default();
+        let shared = stages.clone();
+        let peer = spawn(move || run(&shared, 1));
+        run(&stages, 0);
+        peer.join().unwrap();
+    });
+}
+
 fn spin_until(mut ready: impl FnMut() -> bool) {
     while !ready() {
         yield_now();
@@ -33,7 +46,7 @@ fn spin_until(mut ready: impl FnMut() -> bool) {
 
 #[test]
 fn a_stage_is_written_again_only_after_all_have_read_it() {
-    fn run(stages: &[[(Counter, Cell); 2]; 2], rank: usize) {
+    fn run(stages: &Stages, rank: usize) {
         for step in 1..=3 {
             let ((own_count, own), (count, other)) = (&stages[rank][place(step)], &stages[1 - rank][place(step)]);
             own.0.set(10 * step + rank as u64);
@@ -42,18 +55,12 @@ fn a_stage_is_written_again_only_after_all_have_read_it() {
             assert_eq!(other.0.get(), 10 * step + 1 - rank as u64);
         }
     }
-    model(|| {
-        let stages = Arc::<[[(Counter, Cell); 2]; 2]>::default();
-        let shared = stages.clone();
-        let peer = spawn(move || run(&shared, 1));
-        run(&stages, 0);
-        peer.join().unwrap();
-    });
+    model_two_ranks(run);
 }
 
 #[test]
 fn an_answer_left_in_a_stage_is_there_after_the_next_step() {
-    fn run(stages: &[[(Counter, Cell); 2]; 2], rank: usize) {
+    fn run(stages: &Stages, rank: usize) {
         let take = |step: u64| {
             stages[rank][place(step)].0.set(step);
             spin_until(|| stages[1 - rank][place(step)].0.get() == step);
@@ -67,13 +74,7 @@ fn an_answer_left_in_a_stage_is_there_after_the_next_step() {
             assert_eq!(own.get(), step + 10);
         }
     }
-    model(|| {
-        let stages = Arc::<[[(Counter, Cell); 2]; 2]>::default();
-        let shared = stages.clone();
-        let peer = spawn(move || run(&shared, 1));
-        run(&stages, 0);
-        peer.join().unwrap();
-    });
+    model_two_ranks(run);
 }
 
 #[test]
