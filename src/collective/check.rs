@@ -1,15 +1,18 @@
 //! Turns a request into a valid call, or refuses it with nothing changed.
 
+use arrayvec::ArrayVec;
 use smallvec::SmallVec;
 
 use super::{Call, Kind, Operands, Signature, Site};
-use crate::device::{Buffer, Device, Op};
+use crate::device::{Buffer, DType, Device, Op};
 use crate::error::{Error, Result};
+use crate::settings::MAX_DEVICES;
 use crate::tensor::{Resize, Tensor};
 use crate::{error, refuse};
 
 /// A tensor or none for each rank that this process holds.
-pub type Slots = SmallVec<[Option<Tensor>; 8]>;
+pub type Slots = ArrayVec<Option<Tensor>, MAX_DEVICES>;
+pub type Devices = ArrayVec<Device, MAX_DEVICES>;
 
 /// The ranks that this process holds: `devices.len()` of `size`, from rank `first`.
 pub struct Ranks {
@@ -27,9 +30,9 @@ pub struct Request<'a> {
     pub root: usize,
     pub inputs: &'a [Option<Tensor>],
     pub outputs: Option<&'a [Option<Tensor>]>,
-    pub site: Site,
 }
 
+/// What [`check`] fills in. It is too large to be moved at every step of a small call.
 pub struct Checked {
     pub call: Call,
     /// The outputs that were allocated, by rank. Empty if there are none.
@@ -38,10 +41,18 @@ pub struct Checked {
     pub resizes: Vec<Resize>,
 }
 
-/// Checks what a list of inputs must satisfy whatever the collective, and gives its devices.
+impl Checked {
+    /// A barrier, until it is filled in.
+    #[inline]
+    pub fn at(site: Site) -> Self {
+        let signature = Signature { kind: Kind::Barrier, dtype: DType::U8, op: Op::Sum, root: 0, count: 0 };
+        Self { call: Call { signature, site, ranks: SmallVec::new() }, fresh: Vec::new(), resizes: Vec::new() }
+    }
+}
+
+/// Checks what a list of inputs must satisfy whatever the collective, and adds its devices to an empty list.
 #[inline]
-pub fn check_inputs(inputs: &[Option<Tensor>], name: &str) -> Result<SmallVec<[Device; 8]>> {
-    let mut devices = SmallVec::<[Device; 8]>::new();
+pub fn check_inputs(inputs: &Slots, name: &str, devices: &mut Devices) -> Result<()> {
     for (index, input) in inputs.iter().enumerate() {
         let Some(input) = input else { refuse!("{name}[{}] is nil: the list has a hole", index + 1) };
         let device = input.device();
@@ -61,7 +72,7 @@ pub fn check_inputs(inputs: &[Option<Tensor>], name: &str) -> Result<SmallVec<[D
     if devices.is_empty() {
         refuse!("{name} is empty, but needs a tensor for each rank");
     }
-    Ok(devices)
+    Ok(())
 }
 
 struct Checker<'a> {
@@ -212,8 +223,9 @@ impl Checker<'_> {
     }
 }
 
-pub fn check(request: &Request, ranks: &Ranks) -> Result<Checked> {
-    let Request { kind, op, root, inputs, outputs, site } = *request;
+/// Fills in a `checked` that is new.
+pub fn check(request: &Request, ranks: &Ranks, checked: &mut Checked) -> Result<()> {
+    let Request { kind, op, root, inputs, outputs } = *request;
     let (checker, held) = (Checker { request, ranks }, ranks.devices.len());
     if root >= ranks.size {
         refuse!(
@@ -237,11 +249,10 @@ pub fn check(request: &Request, ranks: &Ranks) -> Result<Checked> {
         kind.output_count(count, ranks.size).map_err(|error| error.about(checker.input_name(model.0)))?;
 
     let signature = Signature { kind, dtype: model.1.dtype(), op, root, count };
-    let mut checked = Checked {
-        call: Call { signature, site, ranks: SmallVec::with_capacity(held) },
-        fresh: Vec::new(),
-        resizes: Vec::new(),
-    };
+    checked.call.signature = signature;
+    if held > 1 {
+        checked.call.ranks.reserve_exact(held);
+    }
     for (index, &device) in ranks.devices.iter().enumerate() {
         let given =
             inputs.get(index).and_then(Option::as_ref).filter(|_| kind != Kind::Scatter || checker.is_root(index));
@@ -261,6 +272,5 @@ pub fn check(request: &Request, ranks: &Ranks) -> Result<Checked> {
         };
         checked.call.ranks.push(Operands { input, output });
     }
-    checker.overlaps(&checked.call)?;
-    Ok(checked)
+    checker.overlaps(&checked.call)
 }

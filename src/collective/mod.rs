@@ -6,7 +6,7 @@ mod signature;
 
 use smallvec::SmallVec;
 
-pub use check::{Checked, Ranks, Request, Slots, check, check_inputs};
+pub use check::{Checked, Devices, Ranks, Request, Slots, check, check_inputs};
 pub use kind::{Description, Kind};
 pub use signature::{Note, Signature, Site};
 

@@ -25,7 +25,8 @@ impl Group {
         self.calls.len()
     }
 
-    pub fn add(&mut self, comm: &Rc<Communicator>, call: Call) -> Result<()> {
+    /// Takes the call's operands.
+    pub fn add(&mut self, comm: &Rc<Communicator>, call: &mut Call) -> Result<()> {
         if self.calls.len() == MAX_CALLS {
             refuse!("the group already has {MAX_CALLS} calls, which is the limit");
         }
@@ -33,7 +34,7 @@ impl Group {
         let known = self.comms.iter().position(|other| Rc::ptr_eq(other, comm));
         self.owners.push(known.unwrap_or(self.comms.len()));
         self.comms.extend(known.is_none().then(|| comm.clone()));
-        self.calls.push(call);
+        self.calls.push(Call { ranks: std::mem::take(&mut call.ranks), ..*call });
         Ok(())
     }
 
@@ -48,21 +49,23 @@ impl Group {
 
     pub fn launch(mut self, mode: Mode) -> Result<Work> {
         Claims::clear();
+        let mut work = Work::default();
         if let [comm] = &self.comms[..] {
             let batch = Batch::new(comm, &self.calls);
             // Foreign memory that is let go under running work keeps its owner until some later wait.
             if mode != Mode::Blocking || comm.transport != Transport::SharedGpu || !batch.is_plain {
-                return launch(&[batch], mode);
+                return launch(&[batch], mode, &mut work).map(|()| work);
             }
             // Letting go of many calls takes long enough to be worth doing while the GPU runs.
-            let mut work = launch(&[batch], Mode::Queued)?;
+            launch(&[batch], Mode::Queued, &mut work)?;
             self.calls.clear();
             work.complete()?;
             return comm.ranks.devices.iter().try_for_each(|device| device.settle()).map(|()| work);
         }
         let mut shares = vec![Vec::new(); self.comms.len()];
         self.calls.drain(..).zip(&self.owners).for_each(|(call, &owner)| shares[owner].push(call));
-        launch(&self.comms.iter().zip(&shares).map(|(comm, calls)| Batch::new(comm, calls)).collect::<Vec<_>>(), mode)
+        let batches: Vec<_> = self.comms.iter().zip(&shares).map(|(comm, calls)| Batch::new(comm, calls)).collect();
+        launch(&batches, mode, &mut work).map(|()| work)
     }
 }
 

@@ -71,15 +71,15 @@ impl<'a> Batch<'a> {
 }
 
 impl Communicator {
-    /// Launches one call that was checked against this communicator's ranks.
+    /// Launches one call that was checked against this communicator's ranks, and adds it to `work`.
     #[inline]
-    pub fn launch(self: &Rc<Self>, call: &Call, mode: Mode) -> Result<Work> {
-        launch(&[Batch::new(self, std::slice::from_ref(call))], mode)
+    pub fn launch(self: &Rc<Self>, call: &Call, mode: Mode, work: &mut Work) -> Result<()> {
+        launch(&[Batch::new(self, std::slice::from_ref(call))], mode, work)
     }
 }
 
-#[inline]
-pub(super) fn launch(batches: &[Batch], mut mode: Mode) -> Result<Work> {
+#[inline(always)]
+pub(super) fn launch(batches: &[Batch], mut mode: Mode, work: &mut Work) -> Result<()> {
     let mut complete = mode == Mode::Blocking;
     for batch in batches {
         batch.comm.check_open()?;
@@ -90,22 +90,20 @@ pub(super) fn launch(batches: &[Batch], mut mode: Mode) -> Result<Work> {
             complete = batch.comm.transport == Transport::Host;
         }
     }
-    let mut work = Work::default();
     if let [batch] = batches {
         let mode = if complete { Mode::Blocking } else { mode };
         let start = if batch.comm.transport == Transport::Host { on_host::launch } else { on_gpu::launch };
-        return start(batches, mode, &mut work).map(|()| work);
+        return start(batches, mode, work);
     }
-    launch_together(batches, mode, complete)
+    launch_together(batches, mode, complete, work)
 }
 
 /// Communicators make progress together, since other ranks may have put their calls in another order.
-fn launch_together(batches: &[Batch], mode: Mode, complete: bool) -> Result<Work> {
-    let mut work = Work::default();
+fn launch_together(batches: &[Batch], mode: Mode, complete: bool, work: &mut Work) -> Result<()> {
     let (host, gpu): (Vec<Batch>, Vec<Batch>) =
         batches.iter().partition(|batch| batch.comm.transport == Transport::Host);
     let mode = if complete { Mode::Queued } else { mode };
-    on_gpu::launch(&gpu, mode, &mut work)?;
-    let started = on_host::launch(&host, mode, &mut work);
-    if complete { work.complete().and(started) } else { started }.map(|()| work)
+    on_gpu::launch(&gpu, mode, work)?;
+    let started = on_host::launch(&host, mode, work);
+    if complete { work.complete().and(started) } else { started }
 }

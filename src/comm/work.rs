@@ -27,6 +27,12 @@ impl Work {
         self.holds_nothing() && self.idle.is_none()
     }
 
+    /// The device, for a call that had nothing to move.
+    #[inline]
+    pub fn idle(&self) -> Option<Device> {
+        self.idle
+    }
+
     /// Whether it may be forgotten without being dropped. That never changes back.
     #[inline]
     pub fn holds_nothing(&self) -> bool {

@@ -12,7 +12,7 @@ use nccl_sys::UniqueId;
 use parking_lot::Mutex;
 use smallvec::smallvec;
 
-use super::{Communicator, Mode, Resources, Transport};
+use super::{Communicator, Mode, Resources, Transport, Work};
 use crate::collective::{Call, Kind, Operands, Ranks, Signature, Site};
 use crate::device::{Buffer, DType, Device, Op, Table};
 use crate::error::{Error, ErrorKind, Result};
@@ -273,7 +273,7 @@ impl Communicator {
     fn run_own(self: &Rc<Self>, kind: Kind, input: Buffer, output: Buffer, site: Site) -> Result<()> {
         let signature = Signature { kind, dtype: input.dtype, op: Op::Sum, root: 0, count: input.count };
         let ranks = smallvec![Operands { input: Some(input), output: Some(output) }];
-        self.launch(&Call { signature, site, ranks }, Mode::Blocking).map(drop)
+        self.launch(&Call { signature, site, ranks }, Mode::Blocking, &mut Work::default())
     }
 
     /// Returns once every rank has called it, and this rank's device has done its queued work.

@@ -37,7 +37,12 @@ impl DType {
     /// Bytes in one element.
     #[inline]
     pub fn size(self) -> usize {
-        [1, 1, 4, 4, 8, 8, 2, 2, 4, 8][self as usize]
+        match self {
+            Self::I8 | Self::U8 => 1,
+            Self::F16 | Self::BF16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+        }
     }
 
     pub fn is_integer(self) -> bool {

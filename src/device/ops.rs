@@ -27,13 +27,21 @@ pub type Addresses = SmallVec<[usize; 8]>;
 
 /// Combines `count` elements from each source, in order, and writes the result to each target.
 /// A target is the same address as a source, or overlaps none. With one source it copies the bits.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Transfer {
     pub sources: Addresses,
     pub targets: Addresses,
     pub count: usize,
     pub dtype: DType,
     pub op: Op,
+}
+
+impl Clone for Transfer {
+    /// A derived one copies the addresses one by one.
+    #[inline]
+    fn clone(&self) -> Self {
+        Self { sources: Addresses::from_slice(&self.sources), targets: Addresses::from_slice(&self.targets), ..*self }
+    }
 }
 
 /// A change to each element `x`, given a scalar `s` and the matching element `y` of another buffer.

@@ -1,13 +1,13 @@
 //! `nccl.communicators`. The Lua table is the cache, so it is asked at every call.
 
+use std::ffi::c_int;
 use std::rc::Rc;
 
 use nccl_core::comm::Communicator;
 use nccl_core::device::Device;
 use nccl_core::error::Result;
-use smallvec::SmallVec;
 
-use crate::glue::{EXACT, Lua, Slot, Type, Value};
+use crate::glue::{Lua, Slot, Type, Value};
 
 /// Pushes the cache, unless the user has put something else in its place.
 #[inline]
@@ -17,27 +17,36 @@ fn cache<'a>(lua: &'a Lua) -> Option<Value<'a>> {
     Some(module.look_up_top()).filter(|cache| cache.kind == Type::Table)
 }
 
-/// Where the key of these devices is in [`Slot::Keys`].
+/// The slot that has the key of these devices.
 #[inline]
-fn key(lua: &Lua, devices: &[Device]) -> Result<i64> {
-    let numbers = || devices.iter().map(|device| device.number() as u8);
-    if !lua.state.last_key.borrow().0.iter().copied().eq(numbers()) {
-        let numbers: SmallVec<_> = numbers().collect();
-        let known = lua.state.keys.borrow().get(&numbers).copied();
-        let index = known.map_or_else(|| lua.scope(|| add_key(lua, devices)), Ok)?;
-        lua.state.keys.borrow_mut().insert(numbers.clone(), index);
-        lua.state.last_key.replace((numbers, index));
+fn key(lua: &Lua, devices: &[Device]) -> Result<c_int> {
+    if let (last, slot) = &*lua.state.last_key.borrow()
+        && last == devices
+    {
+        return Ok(*slot);
     }
-    Ok(lua.state.last_key.borrow().1)
+    other_key(lua, devices)
+}
+
+fn other_key(lua: &Lua, devices: &[Device]) -> Result<c_int> {
+    let known = lua.state.keys.borrow().get(devices).copied();
+    let slot = known.map_or_else(|| lua.scope(|| add_key(lua, devices)), Ok)?;
+    let (last, last_slot) = &mut *lua.state.last_key.borrow_mut();
+    devices.clone_into(last);
+    *last_slot = slot;
+    Ok(slot)
 }
 
 #[cold]
-fn add_key(lua: &Lua, devices: &[Device]) -> Result<i64> {
+fn add_key(lua: &Lua, devices: &[Device]) -> Result<c_int> {
     let text = match devices[0].number() {
         0 => format!("host:{}", devices.len()),
         _ => devices.iter().map(|device| (device.number() - 1).to_string()).collect::<Vec<_>>().join(","),
     };
-    lua.hook::<1>("append", &[lua.slot(Slot::Keys)], vec![text.into()])?[0].integer("a key's index", 1, EXACT)
+    let [slot] = lua.hook("append", &[lua.slots()], vec![text.into()])?;
+    let slot = slot.integer("a key's slot", 1, c_int::MAX.into())? as c_int;
+    lua.state.keys.borrow_mut().insert(devices.into(), slot);
+    Ok(slot)
 }
 
 /// The communicator of these devices, made and cached if need be. With `connect`, one that cannot is not cached.
@@ -52,13 +61,13 @@ pub fn communicator(lua: &Lua, devices: &[Device], connect: bool) -> Result<Rc<C
 }
 
 #[cold]
-fn create(lua: &Lua, key: i64, devices: &[Device], connect: bool) -> Result<Rc<Communicator>> {
+fn create(lua: &Lua, key: c_int, devices: &[Device], connect: bool) -> Result<Rc<Communicator>> {
     let comm = Communicator::for_list(devices)?;
     if connect {
         comm.connect()?;
     }
     lua.scope(|| {
-        let place = [lua.slot(Slot::Module), lua.slot(Slot::Keys).element(key)];
+        let place = [lua.slot(Slot::Module), lua.slots().element(key.into())];
         lua.hook("remember", &place, vec![comm.clone().into()]).map(|[]| ())
     })?;
     Ok(comm)
@@ -69,7 +78,7 @@ pub fn connected<'a>(lua: &'a Lua, devices: &[Device]) -> Result<Option<Value<'a
     communicator(lua, devices, true)?;
     let key = key(lua, devices)?;
     Ok(cache(lua).map(|cache| {
-        lua.slot(Slot::Keys).element(key);
+        lua.slots().element(key.into());
         cache.look_up_top()
     }))
 }

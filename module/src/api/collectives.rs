@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use nccl_core::collective::{self, Checked, Kind, Ranks, Request, Site, Slots, check_inputs};
-use nccl_core::comm::{Communicator, MAX_RANKS, Mode, Transport};
+use nccl_core::collective::{self, Checked, Devices, Kind, Ranks, Request, Site, Slots, check_inputs};
+use nccl_core::comm::{Communicator, MAX_RANKS, Mode, Transport, Work};
 use nccl_core::device::{DType, Op, Update};
 use nccl_core::error::Result;
 use nccl_core::settings::MAX_DEVICES;
@@ -14,6 +14,7 @@ use nccl_core::{error, refuse};
 use super::arguments::{self, CallOptions};
 use super::communicators::{member, this};
 use super::foreign::{self, tensor_argument, try_tensor};
+use super::groups::Written;
 use super::{cache, groups};
 use crate::glue::{Function, Lua, Replies, Reply, Type, Value};
 use crate::reply;
@@ -58,10 +59,7 @@ fn option_keys(kind: Kind) -> &'static [&'static str] {
 /// A list of tensors, with `None` for its holes.
 #[inline]
 fn list(value: Value, what: &str, slots: &mut Slots) -> Result<()> {
-    let take = |tensor: &Tensor| {
-        slots.push(Some(tensor.clone()));
-        slots.len() <= MAX_DEVICES && !tensor.is_shared()
-    };
+    let take = |tensor: &Tensor| !tensor.is_shared() && slots.try_push(Some(tensor.clone())).is_ok();
     // An empty table may be somebody's tensor.
     if value.kind != Type::Table || !value.take_objects(take) || slots.is_empty() {
         *slots = any_list(value, what)?;
@@ -81,12 +79,8 @@ fn any_list(value: Value, what: &str) -> Result<Slots> {
             return value.extent(what, MAX_DEVICES).and(Err(error!(InvalidArgument, "{what} has the key {key}")));
         };
         let tensor = Some(tensor_argument(entry, format_args!("{what}[{}]", index + 1))?);
-        if index < slots.len() {
-            slots[index] = tensor;
-        } else {
-            slots.resize(index, None);
-            slots.push(tensor);
-        }
+        slots.extend((slots.len()..=index).map(|_| None));
+        slots[index] = tensor;
         Ok(())
     })?;
     Ok(slots)
@@ -156,7 +150,8 @@ fn on_list(lua: &Lua, arguments: &Arguments, comm: Option<Rc<Communicator>>) -> 
         if kind == Kind::Scatter { (outputs.unwrap_or(lua.arg(i32::MAX)), "outputs") } else { (inputs, "inputs") };
     let (mut full_list, mut other_list) = (Slots::new(), Slots::new());
     list(full, name, &mut full_list)?;
-    let devices = check_inputs(&full_list, name)?;
+    let mut devices = Devices::new();
+    check_inputs(&full_list, name, &mut devices)?;
     let options = arguments.options(devices.len())?;
     let (root, mode) = (options.root.unwrap_or(0), options.mode()?);
 
@@ -178,15 +173,15 @@ fn on_list(lua: &Lua, arguments: &Arguments, comm: Option<Rc<Communicator>>) -> 
     let comm = comm.map_or_else(|| cache::communicator(lua, &devices, false), Ok)?;
     let output_at =
         |index: usize| outputs.map(|outputs| if is_single { outputs } else { outputs.element(index as i64 + 1) });
-    let request =
-        Request { kind, op: options.op.unwrap_or_default(), root, inputs: given, outputs: None, site: lua.site() };
-    let mut checked = check(lua, request, outputs.map(|_| &mut slots[..]), &comm.ranks, output_at)?;
+    let request = Request { kind, op: options.op.unwrap_or_default(), root, inputs: given, outputs: None };
+    let checked = &mut Checked::at(lua.site());
+    check(lua, request, outputs.map(|_| &mut slots[..]), &comm.ranks, output_at, checked)?;
 
-    let written = match std::mem::take(&mut checked.fresh) {
-        mut fresh if !fresh.is_empty() && kind.ends_at_root() => fresh.swap_remove(root).into(),
-        fresh if !fresh.is_empty() => Reply::list(fresh),
-        _ if kind.ends_at_root() => output_at(root).unwrap_or_else(|| inputs.element(root as i64 + 1)).into(),
-        _ => outputs.unwrap_or(inputs).into(),
+    let written = match (checked.fresh.is_empty(), kind.ends_at_root()) {
+        (true, false) => Written::Given(outputs.unwrap_or(inputs)),
+        (true, true) => Written::Given(output_at(root).unwrap_or_else(|| inputs.element(root as i64 + 1))),
+        (false, false) => Written::fresh(Reply::list(checked.fresh.drain(..))),
+        (false, true) => Written::fresh(checked.fresh.swap_remove(root)),
     };
     groups::submit(lua, &comm, checked, mode, written)
 }
@@ -202,12 +197,12 @@ fn on_rank(lua: &Lua, arguments: &Arguments, comm: &Rc<Communicator>) -> Result<
     let input = [(is_root || kind != Kind::Scatter).then(|| tensor_argument(inputs, "input")).transpose()?];
     let outputs = outputs.filter(|_| is_root || !kind.ends_at_root());
     let mut output = [outputs.map(|output| tensor_argument(output, "output")).transpose()?];
-    let request = Request { kind, op, root, inputs: &input, outputs: None, site: lua.site() };
-    let mut checked = check(lua, request, outputs.map(|_| &mut output[..]), &comm.ranks, |_| outputs)?;
+    let (request, checked) = (Request { kind, op, root, inputs: &input, outputs: None }, &mut Checked::at(lua.site()));
+    check(lua, request, outputs.map(|_| &mut output[..]), &comm.ranks, |_| outputs, checked)?;
     let written = match checked.fresh.pop() {
-        Some(fresh) => fresh.into(),
-        None if kind.ends_at_root() && !is_root => Reply::Nil,
-        None => outputs.unwrap_or(inputs).into(),
+        Some(fresh) => Written::fresh(fresh),
+        None if kind.ends_at_root() && !is_root => Written::Given(lua.arg(i32::MAX)),
+        None => Written::Given(outputs.unwrap_or(inputs)),
     };
     groups::submit(lua, comm, checked, mode, written)
 }
@@ -220,12 +215,13 @@ fn check<'a>(
     outputs: Option<&mut [Option<Tensor>]>,
     ranks: &Ranks,
     output_at: impl Fn(usize) -> Option<Value<'a>>,
-) -> Result<Checked> {
+    checked: &mut Checked,
+) -> Result<()> {
     match outputs {
         Some(outputs) if outputs.iter().flatten().any(|output| output.count() == 0) => {
-            check_empty(lua, request, outputs, ranks, &output_at)
+            check_empty(lua, request, outputs, ranks, &output_at, checked)
         }
-        outputs => collective::check(&Request { outputs: outputs.as_deref(), ..request }, ranks),
+        outputs => collective::check(&Request { outputs: outputs.as_deref(), ..request }, ranks, checked),
     }
 }
 
@@ -237,7 +233,8 @@ fn check_empty<'a>(
     outputs: &mut [Option<Tensor>],
     ranks: &Ranks,
     output_at: &dyn Fn(usize) -> Option<Value<'a>>,
-) -> Result<Checked> {
+    checked: &mut Checked,
+) -> Result<()> {
     let mut stand_ins = Vec::new();
     for (index, (slot, &device)) in outputs.iter_mut().zip(&ranks.devices).enumerate() {
         // An empty cutorch tensor is on no device yet.
@@ -250,20 +247,20 @@ fn check_empty<'a>(
             stand_ins.push(index);
         }
     }
-    let checked = collective::check(&Request { outputs: Some(outputs), ..request }, ranks)?;
-    if stand_ins.is_empty() {
-        return Ok(checked);
+    let mut trial = Checked::at(Site::UNKNOWN);
+    if !stand_ins.is_empty() {
+        collective::check(&Request { outputs: Some(outputs), ..request }, ranks, &mut trial)?;
     }
     for index in stand_ins {
         let planned =
-            outputs[index].as_ref().and_then(|output| checked.resizes.iter().find(|resize| resize.is_of(output)));
+            outputs[index].as_ref().and_then(|output| trial.resizes.iter().find(|resize| resize.is_of(output)));
         lua.scope(|| {
             let (Some(resize), Some(value)) = (planned, output_at(index)) else { return Ok(()) };
             foreign::resize(value, resize.shape(), ranks.devices[index])?;
             tensor_argument(value, "output").map(|output| outputs[index] = Some(output))
         })?;
     }
-    collective::check(&Request { outputs: Some(outputs), ..request }, ranks)
+    collective::check(&Request { outputs: Some(outputs), ..request }, ranks, checked)
 }
 
 fn reduce_number(lua: &Lua, comm: &Rc<Communicator>, arguments: &Arguments, op: Op, mode: Mode) -> Result<Replies> {
@@ -274,15 +271,10 @@ fn reduce_number(lua: &Lua, comm: &Rc<Communicator>, arguments: &Arguments, op: 
     let number = DType::F64.admit(arguments.inputs.scalar("input")?).map_err(|error| error.about("input"))?;
     let tensor = Tensor::empty(Shape::new(&[1])?, DType::F64, comm.ranks.devices[0])?;
     tensor.update(Update::Fill, number, None)?;
-    let request = Request {
-        kind: Kind::AllReduce,
-        op,
-        root: 0,
-        inputs: &[Some(tensor.clone())],
-        outputs: None,
-        site: lua.site(),
-    };
-    comm.launch(&collective::check(&request, &comm.ranks)?.call, mode)?;
+    let request = Request { kind: Kind::AllReduce, op, root: 0, inputs: &[Some(tensor.clone())], outputs: None };
+    let checked = &mut Checked::at(lua.site());
+    collective::check(&request, &comm.ranks, checked)?;
+    comm.launch(&checked.call, mode, &mut Work::default())?;
     reply![tensor.get(0)?.real()]
 }
 
@@ -292,19 +284,20 @@ fn paired(lua: &Lua, kind: Kind) -> Result<Replies> {
     let inputs = &[Some(tensor_argument(lua.arg(2), "the tensor")?)];
     let root = lua.arg(3).position("peer", comm.ranks.size)?;
     options.read(lua.arg(4), option_keys(kind), 0)?;
-    let checked =
-        collective::check(&Request { kind, op: Op::Sum, root, inputs, outputs: None, site: lua.site() }, &comm.ranks)?;
-    groups::submit(lua, &comm, checked, options.mode()?, lua.arg(2).into())
+    let checked = &mut Checked::at(lua.site());
+    collective::check(&Request { kind, op: Op::Sum, root, inputs, outputs: None }, &comm.ranks, checked)?;
+    groups::submit(lua, &comm, checked, options.mode()?, Written::Given(lua.arg(2)))
 }
 
 fn is_available(lua: &Lua) -> Result<Replies> {
     let attempt = || {
         let inputs = &any_list(lua.arg(1), "inputs")?;
-        let devices = check_inputs(inputs, "inputs")?.into_vec();
+        let (mut devices, mut checked) = (Devices::new(), Checked::at(Site::UNKNOWN));
+        check_inputs(inputs, "inputs", &mut devices)?;
         let transport = Transport::for_list(&devices)?;
-        let request =
-            Request { kind: Kind::AllReduce, op: Op::Sum, root: 0, inputs, outputs: None, site: Site::UNKNOWN };
-        let checked = collective::check(&request, &Ranks { size: devices.len(), first: 0, devices, listed: true })?;
+        let ranks = Ranks { size: devices.len(), first: 0, devices: devices.to_vec(), listed: true };
+        let request = Request { kind: Kind::AllReduce, op: Op::Sum, root: 0, inputs, outputs: None };
+        collective::check(&request, &ranks, &mut checked)?;
         if transport == Transport::Nccl && checked.call.signature.count > 0 { Library::get().map(drop) } else { Ok(()) }
     };
     attempt().map_or_else(|error| reply![false, error.tagged()], |()| reply![true])

@@ -81,5 +81,5 @@ fn with_device(lua: &Lua) -> Result<Replies> {
     let before = lua.state.current.replace(device.number() - 1);
     let outcome = lua.call_user(function);
     lua.state.current.set(before);
-    outcome?.or_else(|raise| reply![raise])
+    outcome
 }

@@ -7,10 +7,9 @@ use nccl_core::collective::Checked;
 use nccl_core::comm::{Communicator, Group, Mode, Work};
 use nccl_core::error::Result;
 use nccl_core::refuse;
-use nccl_core::tensor::Resize;
 
 use super::arguments::{CallOptions, seconds};
-use crate::glue::{Function, Lua, Replies, Reply, Type};
+use crate::glue::{Function, Lua, Replies, Reply, Type, Value};
 use crate::reply;
 
 pub const MODULE: &[Function] = &[Function::once("nccl.group", 2, group)];
@@ -23,6 +22,7 @@ pub const WORK: &[Function] = &[
 ];
 
 fn wait(lua: &Lua, patience: Option<Duration>) -> Result<Replies> {
+    lua.state.idle_work.set(None);
     // Taken out while it waits, since memory that it lets go may run a DLPack deleter.
     let Some(mut work) = lua.arg(1).object::<Work, _>(Option::take) else {
         return Err(lua.arg(1).wrong("self", "a work"));
@@ -41,21 +41,56 @@ pub fn refuse_inside(lua: &Lua) -> Result<()> {
     }
 }
 
+/// What a call returns first. Most give back one of their arguments.
+pub enum Written<'a> {
+    Given(Value<'a>),
+    Fresh(Box<Reply>),
+}
+
+impl Written<'_> {
+    pub fn fresh(reply: impl Into<Reply>) -> Self {
+        Self::Fresh(Box::new(reply.into()))
+    }
+}
+
+impl From<Written<'_>> for Reply {
+    fn from(written: Written) -> Self {
+        match written {
+            Written::Given(value) => value.into(),
+            Written::Fresh(reply) => *reply,
+        }
+    }
+}
+
 /// Launches a checked call, or notes it in the open group, and returns `written`.
 #[inline]
-pub fn submit(lua: &Lua, comm: &Rc<Communicator>, checked: Checked, mode: Mode, written: Reply) -> Result<Replies> {
-    let Checked { call, resizes, .. } = checked;
-    let work = if lua.state.group.borrow().is_some() {
-        lua.state.group.borrow_mut().as_mut().map_or(Ok(()), |group| group.add(comm, call))?;
-        None
+pub fn submit(
+    lua: &Lua,
+    comm: &Rc<Communicator>,
+    checked: &mut Checked,
+    mode: Mode,
+    written: Written,
+) -> Result<Replies> {
+    let mut work = Work::default();
+    let is_noted = lua.state.group.borrow().is_some();
+    if is_noted {
+        lua.state.group.borrow_mut().as_mut().map_or(Ok(()), |group| group.add(comm, &mut checked.call))?;
     } else {
-        Some(comm.launch(&call, mode)?).filter(|_| mode != Mode::Blocking)
-    };
-    resizes.into_iter().for_each(Resize::commit);
-    match work {
-        Some(work) => reply![written, work],
-        None => reply![written],
+        comm.launch(&checked.call, mode, &mut work)?;
     }
+    while let Some(resize) = checked.resizes.pop() {
+        resize.commit();
+    }
+    let is_queued = !is_noted && mode != Mode::Blocking;
+    if let Written::Given(value) = written {
+        value.push();
+        if !is_queued {
+            return Ok(Replies::Top(1));
+        } else if work.holds_nothing() && work.idle().is_some_and(|device| lua.push_idle_work(device)) {
+            return Ok(Replies::Top(2));
+        }
+    }
+    if is_queued { reply![written, work] } else { reply![written] }
 }
 
 fn group(lua: &Lua) -> Result<Replies> {
@@ -65,18 +100,19 @@ fn group(lua: &Lua) -> Result<Replies> {
     let outer_calls = open.borrow().as_ref().map(Group::call_count);
     open.borrow_mut().get_or_insert_default();
     let outcome = lua.call_user(function);
-    let succeeded = matches!(outcome, Ok(Ok(_)));
+    let succeeded = matches!(outcome, Ok(Replies::Top(_)));
 
     if let Some(count) = outer_calls {
         open.borrow_mut().iter_mut().filter(|_| !succeeded).for_each(|group| group.truncate(count));
-        return outcome?.map_or_else(|raise| reply![raise], |_| reply![]);
+        return if succeeded { reply![] } else { outcome };
     }
     let group = open.take().unwrap_or_default();
-    let resized = lua.state.group_has_foreign.take() && lua.hook::<1>("endGroup", &[], Vec::new())?[0].is_true();
-    match outcome? {
-        Err(raise) => reply![raise],
-        Ok(_) if resized => refuse!("a Torch7 tensor was resized after a call of the group had taken it"),
-        Ok(_) if mode == Mode::Blocking => group.launch(mode).and(reply![]),
-        Ok(_) => reply![group.launch(mode)?],
+    let has_resized = || lua.scope(|| lua.hook("endGroup", &[], Vec::new()).map(|[resized]| resized.is_true()));
+    let resized = lua.state.group_has_foreign.take() && has_resized()?;
+    match mode {
+        _ if !succeeded => outcome,
+        _ if resized => refuse!("a Torch7 tensor was resized after a call of the group had taken it"),
+        Mode::Blocking => group.launch(mode).and(reply![]),
+        _ => reply![group.launch(mode)?],
     }
 }

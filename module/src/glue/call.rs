@@ -1,22 +1,21 @@
-//! One call from Lua: the trampoline around each function, and what its body may do with the Lua state.
+//! One call from Lua: how a function's body is run, and what it may do with the Lua state.
 //!
 //! The `unsafe` blocks here share their reasons: the state is valid during the call, every closure has the same
 //! upvalues, and no body keeps more than the 20 free stack slots that Lua promises without asking for them.
 
-use std::ffi::{CStr, c_int};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ffi::c_int;
 
-use mlua::ffi::{self, lua_State, lua_upvalueindex};
+use mlua::ffi::{self, lua_State};
 use nccl_core::collective::Site;
+use nccl_core::device::Device;
 use nccl_core::error;
 use nccl_core::error::{Error, ErrorKind, Result};
 
+use super::closures::SLOTS;
 use super::state::State;
-use super::{Object, Replies, Reply, Type, Value, cushion};
+use super::table::{push_element, push_field};
+use super::{Object, Replies, Reply, Type, Value, cushion, site};
 
-pub(super) const STATE: c_int = lua_upvalueindex(1);
-pub(super) const SLOTS: c_int = lua_upvalueindex(2);
-const FUNCTION: c_int = lua_upvalueindex(3);
 const MAX_DEPTH: usize = 64;
 
 /// The Lua values that the module keeps, in a table that every closure has as an upvalue.
@@ -32,13 +31,14 @@ pub enum Slot {
     Module,
     /// The string `communicators`.
     CacheName,
-    /// The cache's keys, by number, so that a lookup builds no string.
-    Keys,
     /// A work that is done.
     NoWork,
+    /// The last work of a call that had nothing to move.
+    IdleWork,
+    State,
     Anchors,
     Bridge,
-    /// Calls a hook with the outgoing arguments.
+    /// Calls a hook with the outgoing arguments. After it come the cache's keys, so that a lookup builds no string.
     Caller,
 }
 
@@ -102,25 +102,46 @@ impl Lua<'_> {
         self.pushed(unsafe { ffi::lua_rawgeti(self.raw, SLOTS, slot as _) })
     }
 
-    /// Lends what `nccl.communicators` holds under the key with that index in [`Slot::Keys`], as `Value::object` does.
+    /// Pushes the table of slots.
+    pub fn slots(&self) -> Value<'_> {
+        // SAFETY: see the module's note.
+        unsafe { ffi::lua_pushvalue(self.raw, SLOTS) };
+        self.top()
+    }
+
+    /// Lends what `nccl.communicators` holds under the key in slot `key`, as `Value::object` does.
     /// Every list call asks this, so it takes the fewest steps that Lua's interface allows.
     #[inline]
-    pub fn cached<T: Object, R>(&self, key: i64, borrower: impl FnOnce(&mut Option<T>) -> R) -> Option<R> {
-        let raw = self.raw;
-        // SAFETY: see the module's note. Each table is known or checked to be one.
+    pub fn cached<T: Object, R>(&self, key: c_int, borrower: impl FnOnce(&mut Option<T>) -> R) -> Option<R> {
+        let (raw, class) = (self.raw, self.state.metatables[T::METATABLE as usize - 1].get());
+        // SAFETY: see the module's note, and `Value::object`. Each table is known or checked to be one.
         unsafe {
-            ffi::lua_rawgeti(raw, SLOTS, Slot::Module as _);
-            ffi::lua_rawgeti(raw, SLOTS, Slot::CacheName as _);
+            push_element(raw, SLOTS, Slot::Module as _);
+            push_element(raw, SLOTS, Slot::CacheName as _);
             if ffi::lua_rawget(raw, -2) != ffi::LUA_TTABLE {
                 ffi::lua_pop(raw, 2);
                 return None;
             }
-            ffi::lua_rawgeti(raw, SLOTS, Slot::Keys as _);
-            ffi::lua_rawgeti(raw, -1, key as _);
-            let lent = Value { lua: self, index: -1, kind: Type::of(ffi::lua_rawget(raw, -3)) }.object(borrower);
-            ffi::lua_pop(raw, 4);
+            push_element(raw, SLOTS, key);
+            push_field(raw, -2);
+            let held = ffi::lua_touserdata(raw, -1).cast::<Option<T>>();
+            let has_class = !held.is_null() && ffi::lua_getmetatable(raw, -1) != 0;
+            let lent = (has_class && Some(ffi::lua_topointer(raw, -1)) == class).then(|| borrower(&mut *held));
+            ffi::lua_pop(raw, 3 + c_int::from(has_class));
             lent
         }
+    }
+
+    /// Pushes the work of an earlier call on `device` that had nothing to move, if nobody has waited for it since.
+    /// It stands for all that is on the device's stream when it is waited for, so it serves a later call too.
+    #[inline]
+    pub fn push_idle_work(&self, device: Device) -> bool {
+        let is_kept = self.state.idle_work.get() == Some(device);
+        if is_kept {
+            // SAFETY: see the module's note.
+            unsafe { push_element(self.raw, SLOTS, Slot::IdleWork as _) };
+        }
+        is_kept
     }
 
     /// Runs `body`, and then drops what it pushed.
@@ -161,8 +182,8 @@ impl Lua<'_> {
         Ok(std::array::from_fn(|index| Value::at(self, first + index as c_int)))
     }
 
-    /// Calls the user's function. Gives its results, or a reply that raises its error again.
-    pub fn call_user(&self, function: Value) -> Result<std::result::Result<Replies, Reply>> {
+    /// Calls the user's function. Gives its results or [`Replies::Raise`], which stay on top of the stack.
+    pub fn call_user(&self, function: Value) -> Result<Replies> {
         // LuaJIT sets no limit of its own, and would overflow the C stack.
         if self.state.depth.get() == MAX_DEPTH {
             return Err(error!(
@@ -177,14 +198,13 @@ impl Lua<'_> {
         let status = unsafe { ffi::lua_pcall(self.raw, 0, ffi::LUA_MULTRET, 0) };
         self.state.depth.set(self.state.depth.get() - 1);
         if status == 0 {
-            let results = (first..=self.top().index).map(Reply::Stacked).collect();
-            return self.reserve(24).map(|()| Ok(Replies(results)));
+            return self.reserve(24).map(|()| Replies::Top(self.top().index + 1 - first));
         }
         match self.top().bytes().map(String::from_utf8_lossy) {
             Some(message) if message.contains("attempt to yield") && ErrorKind::of(&message).is_none() => {
                 Err(error!(InvalidArgument, "the function tried to yield, which it cannot do in here"))
             }
-            _ => Ok(Err(Reply::Raise(first))),
+            _ => Ok(Replies::Raise),
         }
     }
 
@@ -192,7 +212,7 @@ impl Lua<'_> {
     #[inline]
     pub fn site(&self) -> Site {
         // SAFETY: see the module's note.
-        unsafe { site(self.raw, &self.state.own_sources) }
+        unsafe { site::find(self.raw, &self.state.own_sources) }
     }
 
     fn collect(&self, forced: bool) {
@@ -218,141 +238,44 @@ impl Lua<'_> {
     }
 
     #[inline]
-    fn run(&self, function: &Function) -> Result<Replies> {
+    fn attempt(&self, function: &Function) -> Result<Replies> {
+        if function.collects {
+            cushion::check()?;
+        }
+        (function.body)(self)
+    }
+
+    /// Clears up after a failure, and says whether the body is worth running again.
+    #[cold]
+    fn recover(&self, function: &Function, kind: ErrorKind) -> bool {
+        // SAFETY: see the module's note.
+        unsafe { ffi::lua_settop(self.raw, self.arguments) };
+        let again = kind == ErrorKind::OutOfMemory && function.collects;
+        if again {
+            self.collect(true);
+        } else if kind != ErrorKind::InvalidArgument {
+            crate::api::evict_closed(self);
+        }
+        again
+    }
+
+    #[inline]
+    pub(super) fn run(&self, function: &Function) -> Result<Replies> {
         if self.arguments > function.arity {
             self.check_extra_arguments(function)?;
         }
         if function.collects && self.state.is_heavy() {
             self.collect(false);
         }
-        let attempt = || if function.collects { cushion::check() } else { Ok(()) }.and_then(|()| (function.body)(self));
-        let mut result = attempt();
-        if let Err(error) = &result {
-            // SAFETY: see the module's note.
-            unsafe { ffi::lua_settop(self.raw, self.arguments) };
-            match error.kind() {
-                ErrorKind::InvalidArgument => {}
-                ErrorKind::OutOfMemory if function.collects => {
-                    self.collect(true);
-                    result = attempt();
-                }
-                _ => crate::api::evict_closed(self),
-            }
+        let mut result = self.attempt(function);
+        if let Err(error) = &result
+            && self.recover(function, error.kind())
+        {
+            result = self.attempt(function);
         }
         for anchor in self.state.loose.take() {
             self.scope(|| self.slot(Slot::Anchors).clear_element(anchor));
         }
         result
-    }
-}
-
-#[inline]
-unsafe fn site(raw: *mut lua_State, own_sources: &[u8]) -> Site {
-    // Later Luas have longer records than the headers that mlua follows.
-    #[repr(C)]
-    struct Roomy(ffi::lua_Debug, [usize; 4]);
-    // SAFETY: see the module's note. Lua fills in C strings that live as long as the frame.
-    unsafe {
-        let Roomy(frame, _) = &mut std::mem::zeroed();
-        for level in 1..64 {
-            if ffi::lua_getstack(raw, level, frame) == 0 {
-                break;
-            }
-            ffi::lua_getinfo(raw, c"Sl".as_ptr(), frame);
-            let is_own = || {
-                !own_sources.is_empty()
-                    && own_sources.iter().enumerate().all(|(at, &byte)| frame.source.add(at).read() as u8 == byte)
-            };
-            if frame.currentline > 0 && !is_own() {
-                let mut site = Site { line: frame.currentline as u32, ..Site::UNKNOWN };
-                site.file.iter_mut().zip(&frame.short_src).for_each(|(slot, &byte)| *slot = byte as u8);
-                return site;
-            }
-        }
-    }
-    Site::UNKNOWN
-}
-
-/// The state, unless it has been finalized: a user's finalizer may run later than that while Lua closes.
-unsafe fn state<'a>(raw: *mut lua_State) -> Option<&'a State> {
-    // SAFETY: see the module's note. Lua frees no userdata until all finalizers have run.
-    unsafe { (*ffi::lua_touserdata(raw, STATE).cast::<Option<Box<State>>>()).as_deref() }
-}
-
-/// Every function and method.
-pub(super) unsafe extern "C-unwind" fn trampoline(raw: *mut lua_State) -> c_int {
-    // SAFETY: see the module's note.
-    unsafe {
-        let function = &*ffi::lua_touserdata(raw, FUNCTION).cast::<Function>();
-        let result = match state(raw) {
-            Some(state) => {
-                let lua = Lua { raw, state, arguments: ffi::lua_gettop(raw) };
-                catch_unwind(AssertUnwindSafe(|| lua.run(function))).unwrap_or_else(|panic| {
-                    let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-                    Err(error!(Unavailable, "internal error, please report it: {}", message.unwrap_or("a panic")))
-                })
-            }
-            None => Err(error!(Closed, "the Lua state is closing")),
-        };
-        let raises = match result {
-            Ok(replies) => match replies.push(raw) {
-                Ok(count) => return count,
-                Err(index) => Reply::Stacked(index),
-            },
-            Err(error) => describe(raw, function, error),
-        };
-        raises.push(raw);
-        ffi::lua_error(raw)
-    }
-}
-
-#[cold]
-unsafe fn describe(raw: *mut lua_State, function: &Function, error: Error) -> Reply {
-    if error.kind() == ErrorKind::PeerLost {
-        nccl_core::launcher::note_lost_peer();
-    }
-    // SAFETY: see the module's note.
-    let site = unsafe { site(raw, state(raw).map_or(&[], |state| &state.own_sources)) };
-    let position = if site.line == 0 { String::new() } else { format!("{site}: ") };
-    format!("{position}{}: {}", function.name, error.tagged()).into()
-}
-
-/// [`Slot::Caller`]. It runs under `lua_pcall`, so it may allocate.
-pub(super) unsafe extern "C-unwind" fn caller(raw: *mut lua_State) -> c_int {
-    // SAFETY: see the module's note.
-    unsafe {
-        let mut outgoing = state(raw).map(|state| state.outgoing.take()).unwrap_or_default().into_iter();
-        ffi::lua_rawgeti(raw, SLOTS, Slot::Bridge as _);
-        outgoing.next().unwrap_or(Reply::Nil).push(raw);
-        ffi::lua_rawget(raw, -2);
-        ffi::lua_insert(raw, 1);
-        ffi::lua_pop(raw, 1);
-        outgoing.for_each(|reply| reply.push(raw));
-        ffi::lua_call(raw, ffi::lua_gettop(raw) - 1, ffi::LUA_MULTRET);
-        ffi::lua_gettop(raw)
-    }
-}
-
-/// The tensor's `__index`. A method is found without the cost of the trampoline.
-pub(super) unsafe extern "C-unwind" fn index_tensor(raw: *mut lua_State) -> c_int {
-    // SAFETY: see the module's note.
-    unsafe {
-        if Type::of(ffi::lua_type(raw, 2)) != Type::String {
-            return trampoline(raw);
-        }
-        ffi::lua_rawgeti(raw, SLOTS, Slot::TensorMethods as _);
-        ffi::lua_pushvalue(raw, 2);
-        ffi::lua_rawget(raw, -2);
-        1
-    }
-}
-
-/// Pushes a function of the bridge, where a Lua error is harmless.
-pub(super) unsafe fn push_hook(raw: *mut lua_State, name: &CStr) {
-    // SAFETY: see the module's note.
-    unsafe {
-        ffi::lua_rawgeti(raw, SLOTS, Slot::Bridge as _);
-        ffi::lua_getfield(raw, -1, name.as_ptr());
-        ffi::lua_remove(raw, -2);
     }
 }

@@ -7,7 +7,7 @@ use mlua::ffi::{self, lua_CFunction, lua_State};
 use nccl_core::comm::{Communicator, Work};
 use nccl_core::tensor::Tensor;
 
-use super::call::{caller, index_tensor, trampoline};
+use super::closures::{Binding, caller, index_tensor, trampoline};
 use super::reply::new_userdata;
 use super::state::State;
 use super::{Function, LUA_NAME, Object, Reply, Slot};
@@ -54,10 +54,10 @@ impl Builder {
     unsafe fn push_closure(&self, entry: lua_CFunction, function: Option<&'static Function>) {
         // SAFETY: see above.
         unsafe {
-            ffi::lua_pushvalue(self.0, STATE);
+            let binding = Binding { state: ffi::lua_touserdata(self.0, STATE).cast(), function };
+            ffi::lua_newuserdata(self.0, size_of::<Binding>()).cast::<Binding>().write(binding);
             ffi::lua_pushvalue(self.0, SLOTS);
-            ffi::lua_pushlightuserdata(self.0, function.map_or(std::ptr::null(), std::ptr::from_ref).cast_mut().cast());
-            ffi::lua_pushcclosure(self.0, entry, 3);
+            ffi::lua_pushcclosure(self.0, entry, 2);
         }
     }
 
@@ -133,6 +133,8 @@ unsafe extern "C-unwind" fn install(raw: *mut lua_State) -> c_int {
         ffi::lua_setfield(raw, -2, c"__gc".as_ptr());
         ffi::lua_setmetatable(raw, STATE);
         ffi::lua_createtable(raw, Slot::Caller as c_int, 0);
+        ffi::lua_pushvalue(raw, STATE);
+        build.keep(Slot::State);
 
         build.class::<Tensor>(state, c"nccl.Tensor", api::TENSOR);
         build.keep(Slot::TensorMethods);
@@ -145,11 +147,11 @@ unsafe extern "C-unwind" fn install(raw: *mut lua_State) -> c_int {
         new_userdata(raw, Work::default());
         ffi::lua_rawgeti(raw, SLOTS, Slot::WorkMeta as _);
         ffi::lua_setmetatable(raw, -2);
+        ffi::lua_pushvalue(raw, -1);
         build.keep(Slot::NoWork);
+        build.keep(Slot::IdleWork);
         ffi::lua_pushstring(raw, c"communicators".as_ptr());
         build.keep(Slot::CacheName);
-        ffi::lua_newtable(raw);
-        build.keep(Slot::Keys);
         ffi::lua_getfield(raw, BRIDGE, c"anchors".as_ptr());
         build.keep(Slot::Anchors);
         ffi::lua_pushvalue(raw, BRIDGE);

@@ -5,10 +5,13 @@
 //! Results and errors are pushed after the body has returned.
 
 mod call;
+mod closures;
 mod cushion;
 mod install;
 mod reply;
+mod site;
 mod state;
+mod table;
 mod value;
 
 pub use call::{Function, Lua, Slot};

@@ -9,9 +9,9 @@ use nccl_core::device::{DType, Scalar};
 use nccl_core::error::Result;
 use nccl_core::refuse;
 use nccl_core::tensor::{Shape, Tensor};
-use smallvec::SmallVec;
 
-use super::call::{SLOTS, push_hook};
+use super::closures::{SLOTS, keep_idle_work, push_hook};
+use super::table::push_element;
 use super::{EXACT, INTEGERS, LUA_NAME, LUAJIT, Object, Slot, Value};
 
 pub enum Reply {
@@ -25,8 +25,6 @@ pub enum Reply {
     LightUserdata(usize),
     /// The value at that position of the stack.
     Stacked(c_int),
-    /// The same, as the call's error.
-    Raise(c_int),
     List(Vec<Reply>),
     Record(Vec<(&'static str, Reply)>),
     /// A table with keys that the user chose.
@@ -73,7 +71,7 @@ impl Reply {
 
     /// # Safety
     /// `raw` is running one of the module's closures, in a place where a Lua error is harmless.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn push(self, raw: *mut lua_State) {
         // SAFETY: the caller's promise.
         unsafe {
@@ -84,9 +82,13 @@ impl Reply {
                 Self::Integer(value) => ffi::lua_pushnumber(raw, value as f64),
                 // LuaJIT keeps other types in a NaN's spare bits.
                 Self::Number(value) => ffi::lua_pushnumber(raw, if value.is_nan() { f64::NAN } else { value }),
-                Self::Stacked(index) | Self::Raise(index) => ffi::lua_pushvalue(raw, index),
-                Self::Work(work) if work.is_nothing() => _ = ffi::lua_rawgeti(raw, SLOTS, Slot::NoWork as _),
-                Self::Work(work) if work.holds_nothing() => push_object(raw, work, Work::LIGHT_METATABLE),
+                Self::Stacked(index) => ffi::lua_pushvalue(raw, index),
+                Self::Work(work) if work.is_nothing() => push_element(raw, SLOTS, Slot::NoWork as _),
+                Self::Work(work) if work.holds_nothing() => {
+                    let device = work.idle();
+                    push_object(raw, work, Work::LIGHT_METATABLE);
+                    keep_idle_work(raw, device);
+                }
                 Self::Work(work) => push_object(raw, work, Work::METATABLE),
                 Self::Tensor(tensor) => push_object(raw, tensor, Tensor::METATABLE),
                 Self::Communicator(comm) => push_object(raw, comm, Slot::CommunicatorMeta),
@@ -114,7 +116,7 @@ impl Reply {
                 Self::Map(fields) => push_table(raw, fields),
                 Self::Sizes(shape) => {
                     push_list(raw, shape.dims().iter().map(|&size| size.into()));
-                    ffi::lua_rawgeti(raw, SLOTS, Slot::SizesMeta as _);
+                    push_element(raw, SLOTS, Slot::SizesMeta as _);
                     ffi::lua_setmetatable(raw, -2);
                 }
                 Self::Elements(elements) => push_elements(raw, elements.0.dims(), elements.1, &elements.2),
@@ -154,7 +156,7 @@ unsafe fn push_object<T: Object>(raw: *mut lua_State, value: T, metatable: Slot)
     // SAFETY: as for `Reply::push`.
     unsafe {
         new_userdata(raw, value);
-        ffi::lua_rawgeti(raw, SLOTS, metatable as _);
+        push_element(raw, SLOTS, metatable as _);
         ffi::lua_setmetatable(raw, -2);
     }
 }
@@ -232,32 +234,51 @@ impl<T: Into<Reply>> From<Option<T>> for Reply {
 }
 
 /// All of a function's results.
-#[derive(Default)]
-pub struct Replies(pub SmallVec<[Reply; 2]>);
+pub enum Replies {
+    /// That many values on top of the stack.
+    Top(c_int),
+    One(Reply),
+    Many(Vec<Reply>),
+    /// The value on top of the stack is the call's error.
+    Raise,
+}
 
 impl Replies {
-    /// Gives their number, or the position of an error to raise instead.
+    /// Pushes them and gives their number, or raises.
+    ///
+    /// # Safety
+    /// As for [`Reply::push`].
     #[inline]
-    pub(super) unsafe fn push(self, raw: *mut lua_State) -> std::result::Result<c_int, c_int> {
-        let count = self.0.len() as c_int;
-        if let [Reply::Raise(index)] = self.0[..] {
-            return Err(index);
-        }
-        // SAFETY: as for `Reply::push`.
+    pub(super) unsafe fn finish(self, raw: *mut lua_State) -> c_int {
+        // SAFETY: the caller's promise.
         unsafe {
-            if count > 4 {
-                make_room(raw, count + 4);
+            match self {
+                Self::Top(count) => count,
+                Self::One(reply) => {
+                    reply.push(raw);
+                    1
+                }
+                Self::Many(replies) => {
+                    let count = replies.len() as c_int;
+                    replies.into_iter().for_each(|reply| reply.push(raw));
+                    count
+                }
+                Self::Raise => ffi::lua_error(raw),
             }
-            self.0.into_iter().for_each(|reply| reply.push(raw));
         }
-        Ok(count)
     }
 }
 
-/// Returns these values to Lua.
+/// Returns these few values to Lua.
 #[macro_export]
 macro_rules! reply {
-    ($($value:expr),*) => {
-        Ok($crate::glue::Replies(smallvec::smallvec![$($crate::glue::Reply::from($value)),*]))
+    () => {
+        Ok($crate::glue::Replies::Top(0))
+    };
+    ($value:expr) => {
+        Ok($crate::glue::Replies::One($crate::glue::Reply::from($value)))
+    };
+    ($($value:expr),+) => {
+        Ok($crate::glue::Replies::Many(vec![$($crate::glue::Reply::from($value)),+]))
     };
 }

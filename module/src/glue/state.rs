@@ -2,16 +2,15 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nccl_core::comm::{Communicator, Group, Work};
-use nccl_core::device::Memory;
+use nccl_core::device::{Device, Memory};
 use nccl_core::tensor::Tensor;
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 
 use super::{Reply, Slot};
 
@@ -72,9 +71,6 @@ impl Drop for Anchor {
     }
 }
 
-/// Device numbers, in rank order.
-pub type DeviceKey = SmallVec<[u8; 16]>;
-
 /// No borrow of it is held while Lua runs, since a finalizer may call back in.
 #[derive(Default)]
 pub struct State {
@@ -83,9 +79,11 @@ pub struct State {
     pub group: RefCell<Option<Group>>,
     /// Whether the open group has a Torch7 tensor.
     pub group_has_foreign: Cell<bool>,
-    /// Where each list of devices has its cache key in [`Slot::Keys`], and the last one asked for.
-    pub keys: RefCell<HashMap<DeviceKey, i64>>,
-    pub last_key: RefCell<(DeviceKey, i64)>,
+    /// The slot in which each list of devices has its cache key, and the last one asked for.
+    pub keys: RefCell<HashMap<Vec<Device>, c_int>>,
+    pub last_key: RefCell<(Vec<Device>, c_int)>,
+    /// The device of the work in [`Slot::IdleWork`], until any work is waited for.
+    pub idle_work: Cell<Option<Device>>,
     pub loose: Arc<Loose>,
     pub(super) metatables: [Cell<Option<*const c_void>>; 4],
     /// How many of the user's functions we are inside.

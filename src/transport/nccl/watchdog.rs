@@ -43,11 +43,13 @@ pub struct Guarded {
 }
 
 static GUARDED: Mutex<Vec<Weak<Guarded>>> = Mutex::new(Vec::new());
+/// The process that made them, or 0 before the first.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
 /// Whether this process has a communicator with other processes, whose kernels anything on the GPU may be behind.
+#[inline]
 pub fn any_spans_processes() -> bool {
-    GUARDED.lock().iter().any(|guarded| guarded.strong_count() > 0)
+    OWNER.load(Relaxed) != 0 && GUARDED.lock().iter().any(|guarded| guarded.strong_count() > 0)
 }
 
 /// Ends the communicators that span processes, since `os.exit` runs no finalizer.

@@ -98,8 +98,10 @@ impl Run<'_> {
     #[inline]
     fn reduce(&self, own: usize, offset: usize, targets: Addresses, bytes: usize) {
         let Signature { dtype, op, .. } = self.call.signature;
-        let sources = (0..self.ranks).map(|rank| if rank == self.rank { own } else { self.stage_of(rank) + offset });
-        let transfer = Transfer { sources: sources.collect(), targets, count: bytes / dtype.size(), dtype, op };
+        let mut transfer = Transfer { sources: Addresses::new(), targets, count: bytes / dtype.size(), dtype, op };
+        for rank in 0..self.ranks {
+            transfer.sources.push(if rank == self.rank { own } else { self.stage_of(rank) + offset });
+        }
         // SAFETY: see the module's note.
         unsafe { transfer::run(&transfer, 0..transfer.count, self.streamed.into()) };
     }

@@ -1,6 +1,7 @@
 //! Where things are in the shared memory. Each rank has two stages, and a channel to every rank.
 
 use std::cell::UnsafeCell;
+use std::mem::offset_of;
 
 use crate::collective::Note;
 use crate::handoff::{Counter, place};
@@ -10,9 +11,11 @@ pub const STAGE_BYTES: usize = 1 << 20;
 /// All of a rank's channels together, unless that would make them smaller than a page.
 const CHANNELS_BYTES: usize = 4 << 20;
 
-/// The signature shares a cache line with the counter, so comparing calls costs no second miss.
+/// The signature shares a cache line with the counter, so comparing calls costs no second miss. The site starts the
+/// next pair of lines, which stays with its writer since only an error reads it.
 #[repr(C, align(128))]
 pub struct Post {
+    _before: [u8; 128 - size_of::<Counter>() - offset_of!(Note, site)],
     pub count: Counter,
     pub note: UnsafeCell<Note>,
 }
