@@ -69,3 +69,31 @@ for _, name in ipairs(reference.collectives) do
     end)
   end)
 end
+
+describe('a copy that writes 64 MiB', function()
+  if route.transport ~= 'shared-gpu' then
+    return pending('has a kernel of its own only on shared-gpu')
+  end
+
+  -- It goes in stripes of a few MiB. The last one is short, and ends inside a tile.
+  local odd, offsets = 2 ^ 16 + 24, misalignments['another offset on each rank']
+
+  it('is right to seven ranks, also out of line and overlapped', function()
+    verify { name = 'bcast', dtype = 'float32', devices = route.devices(8), count = (10 * 2 ^ 20 + odd) / 4, root = 3 }
+    local count = 10 * 2 ^ 20 + odd + 1
+    verify {
+      name = 'bcast',
+      dtype = 'int8',
+      devices = route.devices(8),
+      count = count,
+      offsets = offsets,
+      overlap = true,
+    }
+  end)
+
+  it('is right to two ranks, and to one', function()
+    local count = (2 ^ 25 + odd) / 2 + 1
+    verify { name = 'allGather', dtype = 'float16', devices = route.devices(2), count = count, async = true }
+    verify { name = 'bcast', dtype = 'int32', devices = route.devices(2), count = count, offsets = offsets }
+  end)
+end)

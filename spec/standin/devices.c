@@ -1,7 +1,7 @@
 // The driver's GPUs and contexts. GPUs 0 and 1 can reach each other's memory, as can 2 and 3.
 #include "standin.h"
 
-enum { MULTIPROCESSORS = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, HAS_POOLS = 115, DEEPEST = 16 };
+enum { MULTIPROCESSORS = 16, CACHE_BYTES = 38, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, HAS_POOLS = 115, DEEPEST = 16 };
 
 int gpu_count = GPUS, driver_version = 12040;
 Context contexts[GPUS + 1] = {{.gpu = 0}, {.gpu = 1}, {.gpu = 2}, {.gpu = 3}, {.gpu = 0}};
@@ -86,6 +86,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
     case CAPABILITY_MAJOR: *value = 8; break;
     case CAPABILITY_MINOR: *value = gpu; break;
     case HAS_POOLS: *value = 1; break;
+    case CACHE_BYTES: *value = 40 << 20; break;
     case MULTIPROCESSORS: *value = 100; break;
     default: REQUIRE(false, "the stand-in has no attribute %d", attribute);
   }

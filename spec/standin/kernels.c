@@ -74,13 +74,27 @@ static int check_transfer(const Module *module, Stream *stream, void **parameter
   return SUCCESS;
 }
 
+// `Fan` in kernels/fan.cu.
+typedef struct {
+  uint64_t source, bytes;
+  uint32_t tiles, stripe, targets;
+  uint64_t target[64];
+} Fan;
+
+static int check_fan(const Module *module, Stream *stream, void **parameters, unsigned blocks) {
+  const Fan *fan = parameters[0];
+  REQUIRE(module->size == 1 && fan->stripe && blocks <= fan->tiles * fan->targets, "a block has no tile of bytes");
+  for (uint32_t at = 0; at < fan->targets; at++) TRY(use(stream, stream->gpu, fan->target[at], fan->bytes, WRITE));
+  return use(stream, stream->gpu, fan->source, fan->bytes, READ);
+}
+
 int cuModuleLoadData(Module **module, const char *ptx) {
   CALL;
   static const struct {
     const char *source;
     Check *check;
   } KERNELS[] = {{"update", check_update}, {"cast", check_cast}, {"summarize", check_summarize},
-                 {"transfer", check_transfer}};
+                 {"transfer", check_transfer}, {"fan", check_fan}};
   REQUIRE(IS_IN(current_context(), contexts, GPUS), "no primary context is current");
   REQUIRE(module_count < MODULES, "more than %d modules are loaded", MODULES);
   Module loaded = {.gpu = current_context()->gpu, .live = true, .size = 1};

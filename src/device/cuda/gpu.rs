@@ -130,6 +130,10 @@ impl Gpu {
         Ok(self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize)
     }
 
+    pub(super) fn cache_bytes(&self) -> Result<usize> {
+        Ok(self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize)
+    }
+
     pub fn total_memory(&self) -> Result<usize> {
         // SAFETY: it only reports.
         unsafe { cu_get!(cuDeviceTotalMem_v2(self.device)) }

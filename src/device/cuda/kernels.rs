@@ -14,7 +14,7 @@ use crate::error::Result;
 
 /// `THREADS` in the kernels.
 pub const THREADS: usize = 256;
-/// Bytes of a buffer that one block of `transfer.cu` or `update.cu` takes.
+/// Bytes of a buffer that one block of `transfer.cu`, `fan.cu` or `update.cu` takes.
 pub const BLOCK_BYTES: usize = THREADS * 2 * 16;
 
 #[derive(Clone, Copy)]
@@ -23,6 +23,8 @@ pub enum Kernel {
     Update,
     Summarize,
     Cast,
+    /// For bytes alone.
+    Fan,
 }
 
 macro_rules! ptx {
@@ -34,9 +36,10 @@ macro_rules! ptx {
     };
 }
 static PTX: [[&str; 10]; 4] = ptx!("transfer" "update" "summarize" "cast");
+static FAN_PTX: &str = concat!(include_str!("../../../kernels/ptx/fan_uint8.ptx"), "\0");
 
 #[derive(Default)]
-pub struct Kernels([[OnceCell<Handle<sys::CUfunction>>; 10]; 4]);
+pub struct Kernels([[OnceCell<Handle<sys::CUfunction>>; 10]; 5]);
 
 /// The address of a kernel argument.
 pub fn argument<T>(value: &T) -> *mut c_void {
@@ -55,9 +58,10 @@ pub unsafe fn launch(
     let cell = &stream.gpu.kernels.0[kernel as usize][dtype as usize];
     let _loading = cell.get().is_none().then(load_lock);
     let function = cell.get_or_try_init(|| {
+        let ptx = PTX.get(kernel as usize).map_or(FAN_PTX, |by_type| by_type[dtype as usize]);
         // SAFETY: the PTX ends with a NUL. The module is kept for the life of the process.
         unsafe {
-            let module = cu_get!(cuModuleLoadData(PTX[kernel as usize][dtype as usize].as_ptr().cast()))?;
+            let module = cu_get!(cuModuleLoadData(ptx.as_ptr().cast()))?;
             let function = cu_get!(cuModuleGetFunction(module, c"run".as_ptr()));
             function.inspect_err(|_| _ = cu!(cuModuleUnload(module))).map(Handle)
         }

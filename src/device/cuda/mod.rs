@@ -2,6 +2,7 @@
 
 mod driver;
 pub mod elementwise;
+mod fan;
 mod gpu;
 mod kernels;
 mod pinned;

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::kernels::{self, BLOCK_BYTES, Kernel, argument};
-use super::{Pinned, Stream};
+use super::{Pinned, Stream, fan};
 use crate::device::{DType, Op, Transfer};
 use crate::error::Result;
 use crate::stopwatch::spin_briefly;
@@ -50,6 +50,10 @@ impl Queue {
         Self { stream, overlapped, table, dtype: DType::U8, op: None, addresses_from: WORDS }
     }
 
+    fn most_blocks(&self) -> Result<usize> {
+        Ok(if self.overlapped { OVERLAPPED_BLOCKS * self.stream.gpu.multiprocessors()? } else { usize::MAX })
+    }
+
     fn place(&mut self, addresses: &[usize]) -> u64 {
         self.addresses_from -= addresses.len();
         let words = &mut self.table.words[self.addresses_from..];
@@ -62,6 +66,10 @@ impl Queue {
     /// # Safety
     /// Every address is valid on the stream's GPU for the transfer's elements, in the stream's order.
     pub unsafe fn add(&mut self, transfer: &Transfer) -> Result<()> {
+        if fan::suits(transfer) {
+            // SAFETY: the caller's promise.
+            return unsafe { fan::launch(self.stream, transfer, self.most_blocks()?) };
+        }
         let Transfer { sources, targets, count, dtype, op } = transfer;
         let (op, in_place) = ((sources.len() > 1).then_some(*op), sources == targets);
         let words =
@@ -107,9 +115,7 @@ impl Queue {
             return Ok(());
         }
         self.table.op = self.op.take().unwrap_or_default() as u16;
-        let tiles = self.table.tiles as usize;
-        let most = if self.overlapped { OVERLAPPED_BLOCKS * self.stream.gpu.multiprocessors()? } else { tiles };
-        let blocks = most.min(tiles);
+        let blocks = self.most_blocks()?.min(self.table.tiles as usize);
         // SAFETY: the kernel takes one table, whose addresses the callers of `add` vouch for.
         unsafe { kernels::launch(self.stream, (Kernel::Transfer, self.dtype), blocks, &mut [argument(&self.table)]) }?;
         (self.table.tiles, self.table.transfers, self.table.skewed, self.addresses_from) = (0, 0, 0, WORDS);
