@@ -152,6 +152,7 @@ local SECTIONS = {
   { 'training', 'Gradients', list },
   { 'torch', 'Against PyTorch', list },
   { 'processes', 'CPU, a process per rank', list },
+  { 'processes-no-cma', 'The same, against Open MPI without CMA', grid, "Open MPI's time over ours." },
   { 'threads', 'CPU, one process', list },
   { 'scaling', 'Ten times the size', list },
   { 'memory', 'Memory', list },

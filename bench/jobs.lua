@@ -8,6 +8,7 @@
 ---@field seconds integer its time limit
 ---@field peers? string[] in bench/peers/; one that cannot be compiled makes the job skipped
 ---@field launcher? 'mpirun'|'lua-nccl' for a process per rank
+---@field cma? boolean whether Open MPI's ranks may read each other's memory, which is fixed when they start
 ---@field cores? integer how many processors it is confined to
 ---@field needsCores? integer
 
@@ -24,7 +25,7 @@ local function add(name, script, transport, ranks, plan)
   jobs[#jobs + 1] = plan
 end
 
-local GPU, NCCL = { 'gpu' }, { 'gpu', 'nccl' }
+local GPU, NCCL, MPI = { 'gpu' }, { 'gpu', 'nccl' }, { 'mpi' }
 
 for _, ranks in ipairs { 2, 8 } do
   add('shared-gpu/' .. ranks, 'kernels', 'shared-gpu', ranks, { seconds = 40, peers = GPU })
@@ -38,8 +39,17 @@ for _, ranks in ipairs { 2, 8 } do
   add('versus-nccl/' .. ranks, 'nccl', 'shared-gpu', ranks, { seconds = 20, peers = NCCL })
 end
 
-add('processes/2', 'processes', 'host', 2, { seconds = 120, peers = { 'mpi' }, launcher = 'mpirun', cores = 2 })
-add('processes/8', 'processes', 'host', 8, { seconds = 90, peers = { 'mpi' }, launcher = 'mpirun', needsCores = 8 })
+for _, name in ipairs { 'processes', 'processes-no-cma' } do
+  local cma = name == 'processes'
+  add(name .. '/2', 'processes', 'host', 2, { seconds = 120, peers = MPI, launcher = 'mpirun', cma = cma, cores = 2 })
+  add(
+    name .. '/8',
+    'processes',
+    'host',
+    8,
+    { seconds = 90, peers = MPI, launcher = 'mpirun', cma = cma, needsCores = 8 }
+  )
+end
 add('threads/2', 'threads', 'host', 2, { seconds = 30, peers = { 'threads' } })
 add('threads/8', 'threads', 'host', 8, { seconds = 30, peers = { 'threads' } })
 add('threads/2-on-2-cores', 'threads', 'host', 2, { seconds = 30, peers = { 'threads' }, cores = 2 })

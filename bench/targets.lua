@@ -27,6 +27,8 @@ local targets = {
   { name = 'methods', case = 'tensor methods on the GPU, against PyTorch', figure = SPEED, atLeast = 0.9 },
   { name = 'processes', case = 'CPU processes, allReduce, against Open MPI and Gloo', figure = SPEED, atLeast = 2 },
   { name = 'processesOthers', case = 'the same for the other seven collectives', figure = SPEED, atLeast = 1 },
+  { name = 'noCma', case = 'the same allReduce, against Open MPI without CMA', figure = SPEED, atLeast = 2 },
+  { name = 'noCmaOthers', case = 'the other seven, against Open MPI without CMA', figure = SPEED, atLeast = 1 },
   { name = 'threads', case = 'CPU devices in one process, against copies', figure = TIME, atMost = 1.2 },
   { name = 'twoThreads', case = '2 CPU devices, against two threads copying', figure = TIME, atMost = 1.5 },
   { name = 'scaling', case = 'ten times the size', figure = 'the factor in time', atMost = 11 },

@@ -9,6 +9,7 @@ local selects = require 'bench.lib.selection'
 ---@field ranks integer
 ---@field transport string
 ---@field launched boolean whether each rank is a process
+---@field cma? boolean whether Open MPI's ranks may read each other's memory
 ---@field seed integer
 ---@field build string the folder of the compiled peers
 ---@field scratch string an empty folder

@@ -95,6 +95,7 @@ local function commandFor(plan, run, scratch)
     ranks = plan.ranks,
     transport = plan.transport,
     launched = plan.launcher ~= nil,
+    cma = plan.cma,
     selectors = run.selectors,
     seed = run.seed,
     build = run.build,
@@ -115,6 +116,7 @@ local function commandFor(plan, run, scratch)
   end
   if plan.launcher == 'mpirun' then
     parts[#parts + 1] = ('%s --host localhost:%d -n %d'):format(MPIRUN, plan.ranks, plan.ranks)
+    parts[#parts + 1] = '--mca btl_vader_single_copy_mechanism ' .. (plan.cma and 'cma' or 'none')
   elseif plan.launcher then
     parts[#parts + 1] = shell.join { child.interpreter, peers.root .. '/lib/ranks.lua', plan.ranks }
   end

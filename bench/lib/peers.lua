@@ -11,7 +11,7 @@ ffi.cdef [[
   int mpi_choose(const char *variable, int algorithm);
   void mpi_barrier(void);
   double mpi_max(double value);
-  double mpi_time(int collective, const void *in, void *out, int count, long iterations);
+  double mpi_time(int collective, void *in, void *out, int count, size_t rewritten, long iterations);
 
   void gpu_open(void);
   double gpu_copy(void **to, void **from, size_t each, size_t total, long iterations);

@@ -2,6 +2,7 @@
 #include "clock.h"
 #include <malloc.h>
 #include <mpi.h>
+#include <string.h>
 
 // In the order of nccl.cli.perf.collectives.
 enum { ALL_REDUCE = 1, REDUCE, BCAST, ALL_GATHER, REDUCE_SCATTER, GATHER, SCATTER, ALL_TO_ALL };
@@ -45,7 +46,8 @@ double mpi_max(double value) {
   return value;
 }
 
-double mpi_time(int collective, const void *in, void *out, int count, long iterations) {
+// The first `rewritten` bytes of the input are written before each call.
+double mpi_time(int collective, void *in, void *out, int count, size_t rewritten, long iterations) {
   int ranks;
   MPI_Comm_size(chosen, &ranks);
   int counts[ranks];
@@ -54,6 +56,8 @@ double mpi_time(int collective, const void *in, void *out, int count, long itera
 
   double start = now();
   for (long i = 0; i < iterations; i++) {
+    if (rewritten)
+      memset(in, 0x3c, rewritten);
     switch (collective) {
     case ALL_REDUCE: MPI_Allreduce(in == out ? MPI_IN_PLACE : in, out, count, MPI_FLOAT, MPI_SUM, chosen); break;
     case REDUCE: MPI_Reduce(in, out, count, MPI_FLOAT, MPI_SUM, 0, chosen); break;

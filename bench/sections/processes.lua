@@ -2,6 +2,7 @@
 local PyTorch = require 'bench.lib.pytorch'
 local cases = require 'bench.lib.cases'
 local collectives = require 'nccl.cli.perf.collectives'
+local ffi = require 'ffi'
 local job = require 'bench.lib.job'
 local machine = require 'bench.lib.machine'
 local peers = require 'bench.lib.peers'
@@ -26,7 +27,10 @@ local rank = tonumber(os.getenv('OMPI_COMM_WORLD_RANK')) + 1
 job.leads = rank == 1
 
 -- Gloo works on threads of its own, so it starts before this process is bound and may use all of the job's cores.
-local torch, noTorch = PyTorch.start('gloo', rank)
+local torch, noTorch
+if job.cma then
+  torch, noTorch = PyTorch.start('gloo', rank)
+end
 machine.bind(rank, job.ranks)
 
 local world = cases.world()
@@ -47,14 +51,15 @@ end
 
 --- Open MPI with the algorithm that is fastest for the case, and that algorithm's number.
 ---@param case nccl.perf.Case
+---@param rewritten integer bytes of the input that are written before each call
 ---@return bench.Contender, integer
-local function openMpi(case)
+local function openMpi(case, rewritten)
   local collective, input, output = case.call.collective, case.inputs[rank], case.outputs[rank]
   input, output = input and input:data(), output and output:data()
   local contender = together {
     name = 'Open MPI',
     time = function(iterations)
-      return mpi.mpi_time(cases.number[collective], input, output, case.call.count, iterations)
+      return mpi.mpi_time(cases.number[collective], input, output, case.call.count, rewritten, iterations)
     end,
   }
   local algorithms = ALGORITHMS[collective.name]
@@ -75,13 +80,32 @@ local function openMpi(case)
   return contender, best
 end
 
+--- The call as a program makes it, on an input that it has just written. A loop over the same input lets a rank that
+--- reads another's memory find it in its own cache.
+---@param name string
+---@param case nccl.perf.Case
+local function measureRewritten(name, case)
+  local input, call = case.inputs[rank], case:caller(false)
+  local address, bytes = input and input:data(), input and 4 * input:nElement() or 0
+  case:prepare()
+  local ours = timing.loop(function()
+    ffi.fill(address, bytes, 0x3c)
+    call()
+  end)
+  local fastest, algorithm = openMpi(case, bytes)
+  local times = timing.compare({ together { name = 'lua-nccl', time = ours }, fastest }, TURN, 0.15)
+  local figures = { rewritten = times[2].median / times[1].median }
+  local wrong = mpi.mpi_max(cases.check(case, { cases.ours(case) }))
+  job.report { name = name, times = times, wrong = wrong, algorithm = algorithm, figures = figures }
+end
+
 ---@param name string
 ---@param case nccl.perf.Case
 ---@param bytes number
 local function measure(name, case, bytes)
   local collective = case.call.collective
   case:prepare()
-  local fastest, algorithm = openMpi(case)
+  local fastest, algorithm = openMpi(case, 0)
   local contenders = { together(cases.ours(case)), fastest }
   local wrong = cases.check(case, contenders)
   if collective.reduces and case.call.inPlace then
@@ -96,6 +120,7 @@ local function measure(name, case, bytes)
     contenders[3], wrong = together(gloo), wrong + theirs
   end
   local times = timing.compare(contenders, TURN, 0.15)
+  local target = (job.cma and 'processes' or 'noCma') .. (collective == cases.allReduce and '' or 'Others')
   job.report {
     name = name,
     bytes = bytes,
@@ -103,9 +128,7 @@ local function measure(name, case, bytes)
     wrong = mpi.mpi_max(wrong),
     algorithm = algorithm,
     lacks = noTorch and 'Gloo: ' .. noTorch,
-    figures = {
-      [collective == cases.allReduce and 'processes' or 'processesOthers'] = timing.best(times, 2) / times[1].median,
-    },
+    figures = { [target] = timing.best(times, 2) / times[1].median },
   }
 end
 
@@ -117,6 +140,10 @@ for _, collective in ipairs(collectives.all) do
         measure(name, cases.new(world, buffers, data, collective, bytes, inPlace), bytes)
       end
     end
+  end
+  local name = collective.name .. '-rewritten/1MiB'
+  if job.cma and job.wants(name) then
+    measureRewritten(name, cases.new(world, buffers, data, collective, job.MiB))
   end
 end
 mpi.mpi_close()
