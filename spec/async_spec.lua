@@ -124,6 +124,21 @@ describe('work', function()
     assert.equal(1, select('#', nccl.allReduce(lists.ranked(2, 1), { async = false })))
   end)
 
+  it('of a call with nothing to move stays done, and a later one waits for later work', function()
+    local alone, busy = lists.ranked(1, 3), lists.zeros(1, LONG)[1]
+    local _, first = nccl.allReduce(alone, nil, true)
+    local _, second = nccl.allReduce(alone, nil, true)
+    assert.is_true(first:wait())
+    for _ = 1, 20 do
+      busy:add(1)
+    end
+    local _, third = nccl.allReduce(alone, nil, true)
+    assert.is_true(first:done())
+    assert.is_true(second:wait())
+    assert.is_true(not route.gpu or third ~= first)
+    assert.is_true(third:wait())
+  end)
+
   it('refuses seconds that are not a time', function()
     local _, work = nccl.allReduce(lists.ranked(2, 1), nil, true)
     for _, seconds in ipairs { -1, 0 / 0, '1', true } do

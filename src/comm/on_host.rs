@@ -14,7 +14,7 @@ use crate::transport::shm::Shm;
 use crate::transport::{Watch, local};
 
 /// # Safety
-/// No other thread uses the calls' outputs or writes their inputs.
+/// No other thread uses the calls' outputs or writes their inputs. With `shm`, launch `serial - 1` has finished.
 #[inline]
 unsafe fn run(watch: &Watch, shm: Option<&Shm>, serial: u64, calls: &[Call]) -> Result<()> {
     watch.progress.failure().cloned().map_or(Ok(()), Err)?;

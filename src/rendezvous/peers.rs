@@ -119,6 +119,11 @@ impl Peers {
         self.locals[rank].map_or(Health::Running, |(_, process)| process.health())
     }
 
+    /// `None` for a rank of another machine.
+    pub fn process_id(&self, rank: usize) -> Option<libc::pid_t> {
+        self.locals[rank].map(|(_, process)| process.id as libc::pid_t)
+    }
+
     /// How many calls of a lane `rank` is known to have finished.
     pub fn finished(&self, rank: usize, lane: Lane) -> u64 {
         self.counter(rank, lane).map_or(0, Counter::get)

@@ -3,6 +3,8 @@
 //! Every `unsafe` block here rests on the same facts: a checked call's buffers hold what its signature says,
 //! ranks agree on the signature before any reads a stage, and stages are used as `handoff::place` says.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use smallvec::smallvec;
 
 use super::hints::{offer, reclaim};
@@ -12,71 +14,86 @@ use crate::collective::{Call, Kind, Note, Signature};
 use crate::device::cpu::transfer::{self, STREAMED_FROM};
 use crate::device::{Addresses, Transfer};
 use crate::error::Result;
+use crate::rendezvous::MAX_LOCAL_RANKS;
 
 /// What one rank gives one other in a step: small enough to stay in cache, large enough to pay for the wait.
 const CHUNK_BYTES: usize = 128 << 10;
+/// The same for all that a rank gives in a step where every rank gives to every other.
+const EXCHANGE_BYTES: usize = 512 << 10;
+/// What a rank can give each of the most ranks in one step. A smaller call is spared a division.
+const SMALLEST_SLOT: usize = EXCHANGE_BYTES / MAX_LOCAL_RANKS;
 /// Up to here, every rank reducing everything is cheaper than a second step.
 const ONE_STEP_BYTES: usize = 8 << 10;
 
-struct Run<'a> {
-    shm: &'a Shm,
-    steps: &'a mut u64,
-    call: &'a Call,
+pub(super) struct Run<'a> {
+    pub shm: &'a Shm,
+    pub call: &'a Call,
     /// Until the first step has compared it.
     note: Option<Note>,
-    rank: usize,
-    ranks: usize,
+    pub rank: usize,
+    pub ranks: usize,
     /// 0 where this rank has none.
-    input: usize,
-    output: usize,
+    pub input: usize,
+    pub output: usize,
     /// Bytes that go from one rank to one other.
-    part: usize,
+    pub part: usize,
     /// Whether the output is written around the cache.
-    streamed: bool,
+    pub streamed: bool,
 }
 
 /// # Safety
-/// No other thread uses the call's output or writes its input.
-pub unsafe fn run(shm: &Shm, steps: &mut u64, call: &Call, company: usize) -> Result<()> {
+/// As for [`Shm::run`].
+pub unsafe fn run(shm: &Shm, call: &Call, company: usize) -> Result<()> {
     let (rank, ranks, signature) = (shm.watch.rank, shm.watch.size, call.signature);
     let ((input, output), part) = (call.ranks[0].addresses(), signature.part(ranks) * signature.dtype.size());
     let written = call.ranks[0].output.as_ref().map_or(0, |output| output.bytes());
     let streamed = input != output && written * ranks >= STREAMED_FROM;
-    let mut run =
-        Run { shm, steps, call, note: Some(call.note().among(company)), rank, ranks, input, output, part, streamed };
-    let slot = CHUNK_BYTES.min(STAGE_BYTES / ranks / 64 * 64);
+    let mut run = Run { shm, call, note: Some(call.note().among(company)), rank, ranks, input, output, part, streamed };
+    let given = if signature.kind == Kind::Scatter { STAGE_BYTES } else { EXCHANGE_BYTES };
+    let slot = if part <= SMALLEST_SLOT { part.next_multiple_of(64) } else { CHUNK_BYTES.min(given / ranks / 64 * 64) };
     match signature.kind {
         _ if part == 0 => run.step(),
+        _ if run.suits_direct() && run.scatter_directly()? => Ok(()),
         Kind::AllReduce | Kind::Reduce if part > ONE_STEP_BYTES && (ranks > 2 || signature.kind == Kind::AllReduce) => {
             run.chunks(slot * ranks, Run::reduce_in_slices)
         }
-        kind if kind.splits() => run.chunks(slot, Run::deal),
+        kind if kind.splits() => run.chunks(slot, |run, at, bytes| run.deal(at, bytes, slot)),
         _ => run.chunks(CHUNK_BYTES, Run::show),
     }
 }
 
 impl Run<'_> {
     fn chunks(&mut self, bytes: usize, each: impl Fn(&mut Self, usize, usize) -> Result<()>) -> Result<()> {
-        (0..self.part).step_by(bytes).try_for_each(|at| each(self, at, bytes.min(self.part - at)))
+        let mut at = 0;
+        while at < self.part {
+            each(self, at, bytes.min(self.part - at))?;
+            at += bytes;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn steps(&self) -> u64 {
+        self.shm.steps.load(Relaxed)
     }
 
     /// Where this rank writes for the coming step.
     #[inline]
-    fn next_stage(&self) -> usize {
-        self.shm.layout.stage(self.rank, *self.steps + 1).data()
+    pub fn next_stage(&self) -> usize {
+        self.shm.layout.stage(self.rank, self.steps() + 1).data()
     }
 
     /// Where `rank` wrote for the last step.
     #[inline]
-    fn stage_of(&self, rank: usize) -> usize {
-        self.shm.layout.stage(rank, *self.steps).data()
+    pub fn stage_of(&self, rank: usize) -> usize {
+        self.shm.layout.stage(rank, self.steps()).data()
     }
 
     /// Shows this rank's stage and waits for all the others'. A call's first step compares the calls.
     #[inline]
-    fn step(&mut self) -> Result<()> {
-        *self.steps += 1;
-        let (step, layout) = (*self.steps, &self.shm.layout);
+    pub fn step(&mut self) -> Result<()> {
+        let (step, layout) = (self.steps() + 1, &self.shm.layout);
+        self.shm.steps.store(step, Relaxed);
         let (note, own) = (self.note.take(), &layout.stage(self.rank, step).post);
         if let Some(note) = note {
             // SAFETY: see the module's note.
@@ -94,27 +111,26 @@ impl Run<'_> {
         })
     }
 
-    /// Combines `bytes` from each rank, in rank order: this rank's at `own`, the others' at `offset` in their stages.
+    /// Combines `bytes` from each rank's `source`, in rank order.
     #[inline]
-    fn reduce(&self, own: usize, offset: usize, targets: Addresses, bytes: usize) {
+    fn reduce(&self, source: impl Fn(usize) -> usize, targets: Addresses, bytes: usize) {
         let Signature { dtype, op, .. } = self.call.signature;
-        let mut transfer = Transfer { sources: Addresses::new(), targets, count: bytes / dtype.size(), dtype, op };
-        for rank in 0..self.ranks {
-            transfer.sources.push(if rank == self.rank { own } else { self.stage_of(rank) + offset });
-        }
+        let count = bytes >> dtype.size().trailing_zeros();
+        let mut transfer = Transfer { sources: Addresses::new(), targets, count, dtype, op };
+        (0..self.ranks).for_each(|rank| transfer.sources.push(source(rank)));
         // SAFETY: see the module's note.
-        unsafe { transfer::run(&transfer, 0..transfer.count, self.streamed.into()) };
+        unsafe { transfer::run(&transfer, 0..count, self.streamed.into()) };
     }
 
-    /// Fills the output at `at` from each rank that gives to it.
+    /// Fills the output at `at` from each rank that gives to it. This rank's bytes are at `own`, another's where `shown`.
     #[inline]
-    fn receive(&self, own: usize, offset: usize, at: usize, bytes: usize) {
+    fn receive(&self, own: usize, shown: impl Fn(usize) -> usize, at: usize, bytes: usize) {
         let Signature { kind, root, .. } = self.call.signature;
-        let source = |rank| if rank == self.rank { own } else { self.stage_of(rank) + offset };
+        let source = |rank| if rank == self.rank { own } else { shown(rank) };
         // SAFETY: see the module's note.
         unsafe {
             if kind.reduces() {
-                self.reduce(own, offset, smallvec![self.output + at], bytes);
+                self.reduce(source, smallvec![self.output + at], bytes);
             } else if kind.joins() {
                 // Starting at its own rank spreads the readers over the stages.
                 for rank in (self.rank..self.ranks).chain(0..self.rank) {
@@ -129,15 +145,17 @@ impl Run<'_> {
     /// One step in which a rank shows the same bytes to all.
     #[inline]
     fn show(&mut self, at: usize, bytes: usize) -> Result<()> {
-        let only_reader = self.call.signature.kind.ends_at_root() && self.output != 0;
-        if self.input != 0 && !only_reader {
+        let has_one_reader = self.call.signature.kind.ends_at_root();
+        if self.input != 0 && !(has_one_reader && self.output != 0) {
             // SAFETY: see the module's note.
             unsafe { copy(self.next_stage(), self.input + at, bytes, false) };
-            offer(self.next_stage(), bytes);
+            if has_one_reader || self.ranks == 2 {
+                offer(self.next_stage(), bytes);
+            }
         }
         self.step()?;
         if self.output != 0 {
-            self.receive(self.input + at, 0, at, bytes);
+            self.receive(self.input + at, |rank| self.stage_of(rank), at, bytes);
         }
         if self.input != 0 {
             reclaim(self.next_stage(), bytes);
@@ -145,16 +163,26 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// One step in which a rank shows each other rank its own part.
-    fn deal(&mut self, at: usize, bytes: usize) -> Result<()> {
-        let (stride, input) = (bytes.next_multiple_of(64), |run: &Self, rank: usize| run.input + rank * run.part + at);
-        for rank in (0..self.ranks).filter(|&rank| rank != self.rank && self.input != 0) {
+    /// One step in which a rank shows each other rank its own part, in a slot of its stage.
+    /// Where all ranks give, every second chunk goes back in the slots that were just read, which are in this cache.
+    fn deal(&mut self, at: usize, bytes: usize, slot: usize) -> Result<()> {
+        let (layout, step, own) = (&self.shm.layout, self.steps() + 1, self.rank);
+        let goes_back = at > 0 && self.call.signature.kind != Kind::Scatter && at / slot % 2 == 1;
+        let place = |from: usize, to: usize| match goes_back {
+            true => layout.stage(to, step - 1).data() + from * slot,
+            false => layout.stage(from, step).data() + to * slot,
+        };
+        let (first, part) = (self.input + at, self.part);
+        for rank in (0..self.ranks).filter(|&rank| rank != own && self.input != 0) {
             // SAFETY: see the module's note.
-            unsafe { copy(self.next_stage() + rank * stride, input(self, rank), bytes, false) };
-            offer(self.next_stage() + rank * stride, bytes);
+            unsafe { copy(place(own, rank), first + rank * part, bytes, false) };
+            offer(place(own, rank), bytes);
         }
         self.step()?;
-        self.receive(input(self, self.rank), self.rank * stride, at, bytes);
+        self.receive(first + own * part, |rank| place(rank, own), at, bytes);
+        if self.input != 0 {
+            reclaim(self.next_stage(), slot * self.ranks);
+        }
         Ok(())
     }
 
@@ -175,7 +203,8 @@ impl Run<'_> {
         // their owner reads next. Nobody else touches this slice of a stage between the two steps.
         let takers = (0..self.ranks).filter(|&rank| rank != self.rank && (kind == Kind::AllReduce || rank == root));
         targets.extend(takers.map(|rank| self.stage_of(rank) + own.start));
-        self.reduce(input + own.start, own.start, targets, own.len());
+        let source = |rank| own.start + if rank == self.rank { input } else { self.stage_of(rank) };
+        self.reduce(source, targets, own.len());
         self.step()?;
         for rank in (self.rank + 1..self.ranks).chain(0..self.rank).filter(|_| self.output != 0) {
             // SAFETY: see the module's note.

@@ -1,14 +1,15 @@
 //! Collectives between the processes of one machine, through shared memory of a fixed size.
 
 mod collectives;
+mod direct;
 mod hints;
 mod layout;
 mod paired;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub use layout::Layout;
-use parking_lot::Mutex;
 use smallvec::smallvec;
 
 use super::{TICK, Watch};
@@ -24,8 +25,10 @@ const SPINS: usize = 256;
 pub struct Shm {
     watch: Arc<Watch>,
     layout: Layout,
-    /// How many steps this rank has taken. The lock gives the rank's memory to one thread at a time.
-    steps: Mutex<u64>,
+    /// How many steps this rank has taken.
+    steps: AtomicU64,
+    /// Whether some rank has failed to read the memory of another.
+    is_walled: AtomicBool,
 }
 
 impl Shm {
@@ -33,23 +36,35 @@ impl Shm {
     pub fn new(watch: Arc<Watch>) -> Self {
         let room = watch.peers.as_ref().expect("ranks in host memory have a board").room();
         // SAFETY: the board has the room, zeroed, and `watch` keeps it mapped.
-        Self { layout: unsafe { Layout::new(room, watch.size) }, watch, steps: Mutex::new(0) }
+        Self {
+            layout: unsafe { Layout::new(room, watch.size) },
+            watch,
+            steps: AtomicU64::new(0),
+            is_walled: false.into(),
+        }
     }
 
     /// Runs one launch to its end: its collectives in order, then its sends and receives together.
     ///
     /// # Safety
-    /// No other thread uses the calls' outputs or writes their inputs.
+    /// No other thread uses the calls' outputs or writes their inputs, and this rank's last launch has finished.
     pub unsafe fn run(&self, calls: &[Call]) -> Result<()> {
-        let mut steps = self.steps.lock();
         let is_paired = |call: &&Call| call.signature.kind.is_paired();
         // SAFETY: the caller's promise.
         unsafe {
             let collectives = calls.iter().filter(|call| !is_paired(call));
             let company = collectives.clone().count();
-            collectives.into_iter().try_for_each(|call| collectives::run(self, &mut steps, call, company))?;
+            collectives.into_iter().try_for_each(|call| collectives::run(self, call, company))?;
             if company < calls.len() { paired::run(self, calls.iter().filter(is_paired)) } else { Ok(()) }
         }
+    }
+
+    fn process_id(&self, rank: usize) -> libc::pid_t {
+        self.watch
+            .peers
+            .as_ref()
+            .and_then(|peers| peers.process_id(rank))
+            .expect("ranks in host memory are on one machine")
     }
 
     /// Waits until `ready`, for as long as the watch allows.
