@@ -98,22 +98,13 @@ end
 
 runs['a list on three GPUs'] = listRun { 2, 4, 1 }
 runs['a list on one GPU'] = listRun { 2, 6 }
-
-runs['a large copy on one GPU'] = {
-  {
-    'allocate',
-    function(held)
-      held.list = { nccl.empty(2 ^ 24, { device = 2 }), nccl.empty(2 ^ 24, { device = 6 }) }
-    end,
-  },
-  {
-    'copy',
-    function(held)
-      nccl.bcast(held.list)
-    end,
-  },
-  { 'release', release, releases = true },
-}
+table.insert(runs['a list on one GPU'], 2, {
+  'large copy',
+  function(held)
+    held.large = held.large or { nccl.empty(2 ^ 24, { device = 2 }), nccl.empty(2 ^ 24, { device = 6 }) }
+    nccl.bcast(held.large)
+  end,
+})
 
 runs['a group on two communicators'] = {
   { 'allocate', tensorsOn { 2, 1, 1, 2, 1, 2, 1, 2 } },
