@@ -6,11 +6,12 @@
 
 use std::sync::OnceLock;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::super::environment::Placement;
 use super::{TOKEN_BYTES, Token, TorchStore, new_token};
 use crate::error::{Error, ErrorKind, Result};
+use crate::stopwatch::Stopwatch;
 
 const PAUSE: Duration = Duration::from_millis(10);
 
@@ -43,7 +44,7 @@ fn keys(rank: usize) -> [String; 2] {
 }
 
 pub(super) fn lead(store: &mut TorchStore, name: Token, size: usize, timeout: Duration) -> Result<Token> {
-    let start = Instant::now();
+    let mut start = Stopwatch::start();
     let mut missing: Vec<_> = (1..size).collect();
     loop {
         for rank in std::mem::take(&mut missing) {
@@ -58,24 +59,24 @@ pub(super) fn lead(store: &mut TorchStore, name: Token, size: usize, timeout: Du
         if missing.is_empty() {
             return Ok(name);
         }
-        pause(start, timeout, &missing)?;
+        pause(start.elapsed(), timeout, &missing)?;
     }
 }
 
 pub(super) fn follow(store: &mut TorchStore, rank: usize, timeout: Duration) -> Result<Token> {
-    let (start, token, [question, answer]) = (Instant::now(), store.token, keys(rank));
+    let (mut start, token, [question, answer]) = (Stopwatch::start(), store.token, keys(rank));
     store.write(&question, &token)?;
     loop {
         let found = store.read(&answer)?.unwrap_or_default();
         if let Some(name) = found.strip_prefix(&token).and_then(|name| name.try_into().ok()) {
             return store.write(&question, &found).map(|()| name);
         }
-        pause(start, timeout, &[0])?;
+        pause(start.elapsed(), timeout, &[0])?;
     }
 }
 
-fn pause(start: Instant, timeout: Duration, missing: &[usize]) -> Result<()> {
-    if start.elapsed() < timeout {
+fn pause(waited: Duration, timeout: Duration, missing: &[usize]) -> Result<()> {
+    if waited < timeout {
         thread::sleep(PAUSE);
         return Ok(());
     }
