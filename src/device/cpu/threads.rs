@@ -17,11 +17,12 @@ pub fn thread_count() -> usize {
     *COUNT.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from).min(64))
 }
 
-/// `None` where threads cannot be started: the caller then does all the work.
+/// `None` where threads cannot be started, and in a process forked since they were: the caller then does all the work.
 fn pool() -> Option<&'static ThreadPool> {
-    static POOL: OnceLock<Option<ThreadPool>> = OnceLock::new();
+    static POOL: OnceLock<(u32, Option<ThreadPool>)> = OnceLock::new();
     let builder = || ThreadPoolBuilder::new().num_threads(thread_count() - 1).thread_name(|_| "nccl-loop".into());
-    POOL.get_or_init(|| builder().build().ok()).as_ref()
+    let (owner, pool) = POOL.get_or_init(|| (std::process::id(), builder().build().ok()));
+    pool.as_ref().filter(|_| *owner == std::process::id())
 }
 
 /// Whether `traffic` bytes are too few to share.

@@ -36,12 +36,8 @@ impl Shm {
     pub fn new(watch: Arc<Watch>) -> Self {
         let room = watch.peers.as_ref().expect("ranks in host memory have a board").room();
         // SAFETY: the board has the room, zeroed, and `watch` keeps it mapped.
-        Self {
-            layout: unsafe { Layout::new(room, watch.size) },
-            watch,
-            steps: AtomicU64::new(0),
-            is_walled: false.into(),
-        }
+        let layout = unsafe { Layout::new(room, watch.size) };
+        Self { watch, layout, steps: AtomicU64::new(0), is_walled: false.into() }
     }
 
     /// Runs one launch to its end: its collectives in order, then its sends and receives together.
