@@ -75,6 +75,25 @@ describe("a user's finalizer", function()
     assert.equal(('.'):rep(21), child.output(FINALIZER .. source))
   end)
 
+  it('may start a collection while hundreds of others wait to do the same', function()
+    local source = [[
+      local nccl, ran, held = require 'nccl', 0, {}
+      for i = 1, 300 do
+        held[i] = finalized(function()
+          local heavy = nccl.empty(2 ^ 25, { device = 'cpu' })
+          nccl.createCommunicators(1):close()
+          heavy:free()
+          ran = ran + 1
+        end)
+      end
+      held = nil
+      collectgarbage()
+      collectgarbage()
+      print(ran)
+    ]]
+    assert.equal('300', child.output(FINALIZER .. source))
+  end)
+
   it('may use and free tensors in the middle of our calls', function()
     local source = [[
       local nccl, lists = require 'nccl', require 'spec.support.lists'
@@ -94,5 +113,25 @@ describe("a user's finalizer", function()
       print(ran, wrong)
     ]]
     assert.equal('200\t0', child.output(FINALIZER .. source, { cpu = true }))
+  end)
+end)
+
+describe('a forked process', function()
+  if not pcall(require, 'ffi') then
+    return pending("needs LuaJIT's FFI")
+  end
+
+  it("computes without its parent's threads, and is refused a queue that has none", function()
+    local source = [[
+      local ffi, nccl = require 'ffi', require 'nccl'
+      ffi.cdef 'int fork(void); int wait(int *);'
+      local list = { nccl.zeros(2 ^ 21):fill(1), nccl.zeros(2 ^ 21, { device = 2 }) }
+      select(2, nccl.allReduce(list, { overlap = true })):wait()
+      if ffi.C.fork() == 0 then
+        print(nccl.allReduce(list)[2]:min(), nccl.errorKind(select(2, pcall(nccl.allReduce, list, { overlap = true }))))
+      end
+      ffi.C.wait(nil)
+    ]]
+    assert.equal('2\tunavailable', child.output(source, { cpu = true }))
   end)
 end)

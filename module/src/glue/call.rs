@@ -216,9 +216,14 @@ impl Lua<'_> {
     }
 
     fn collect(&self, forced: bool) {
+        // Lua 5.1 runs the other finalizers inside one that collects, until the C stack overflows.
+        if self.state.is_collecting.replace(true) {
+            return;
+        }
         // An error here is a finalizer's, and no concern of the function that was called.
         let heap = self
             .scope(|| self.hook("collect", &[], vec![Reply::Boolean(forced)]).ok().and_then(|[heap]| heap.number()));
+        self.state.is_collecting.set(false);
         self.state.note_collection(heap.map_or(0, |bytes| bytes.real() as usize));
     }
 

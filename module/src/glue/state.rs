@@ -88,6 +88,7 @@ pub struct State {
     pub(super) metatables: [Cell<Option<*const c_void>>; 4],
     /// How many of the user's functions we are inside.
     pub(super) depth: Cell<usize>,
+    pub(super) is_collecting: Cell<bool>,
     /// What the chunk names of this package's Lua files start with.
     pub(super) own_sources: Vec<u8>,
     /// Arguments on their way into a protected call.
