@@ -27,6 +27,17 @@ describe('nccl.createCommunicators', function()
     assert.not_equal(nccl.createCommunicators { 2, 1 }, nccl.createCommunicators { 1, 2 })
   end)
 
+  it('takes a list of host memory, and an int32 tensor there as 0-based', function()
+    local comm = nccl.createCommunicators { 0, 'cpu', 0 }
+    assert.same({ { 0, 0, 0 }, 'host' }, { comm:devices(), comm:transport() })
+    assert.equal(comm, nccl.communicators['host:3'])
+    local numbers = nccl.tensor({ 2, 0 }, { dtype = 'int32', device = 'cpu' })
+    assert.same({ 3, 1 }, nccl.createCommunicators(numbers):devices())
+    raises(function()
+      nccl.createCommunicators(numbers:to { device = 1 })
+    end, 'invalid argument', 'host memory')
+  end)
+
   it('refuses what is not a set of devices, and caches nothing', function()
     local before = live()
     local past = nccl.getDeviceCount() + 1

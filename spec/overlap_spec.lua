@@ -95,7 +95,7 @@ for listName, devices in pairs(replicas.lists) do
   describe('overlap on ' .. listName, function()
     local comm
     setup(function()
-      comm = replicas.communicator(devices)
+      comm = nccl.createCommunicators(devices)
       assert.equal(route.transportOf(devices), comm:transport())
     end)
 

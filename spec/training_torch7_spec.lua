@@ -26,7 +26,7 @@ for name, library in pairs { ['objects with its methods'] = imitation, ['its ten
     it('are reduced in buckets', function()
       for _, options in ipairs { {}, { wire = 'bfloat16' } } do
         local gradients = { pair(1), pair(2) }
-        nccl.Buckets(replicas.communicator { 0, 0 }, gradients, options):wait()
+        nccl.Buckets(nccl.createCommunicators { 0, 0 }, gradients, options):wait()
         hold(gradients[1], replicas.reduced('avg', 2, COUNT, 1))
         hold(gradients[2], replicas.reduced('avg', 2, COUNT, 2))
       end
@@ -36,12 +36,12 @@ for name, library in pairs { ['objects with its methods'] = imitation, ['its ten
       local first, tied = pair(), pair()
       tied[2] = nccl.wrap(first[2]:data(), { shape = COUNT, device = 'cpu' })
       raises(function()
-        nccl.Buckets(replicas.communicator { 0, 0 }, { first, tied })
+        nccl.Buckets(nccl.createCommunicators { 0, 0 }, { first, tied })
       end, 'invalid argument', 'gradients[2][2] shares memory with gradients[1][2]')
     end)
 
     it('are pushed and pulled', function()
-      local store = nccl.KVStore(replicas.communicator { 0, 0 })
+      local store = nccl.KVStore(nccl.createCommunicators { 0, 0 })
       store:init('w', pair()[2])
       hold(store:pull('w', pair()), replicas.bytes(2, COUNT))
       hold(store:pushPull('w', pair()), replicas.reduced('sum', 2, COUNT))

@@ -46,15 +46,6 @@ function replicas.narrow(tensors, first, count)
   return views
 end
 
---- The cached communicator over `devices`.
-function replicas.communicator(devices)
-  if devices[1] ~= 0 then
-    return nccl.createCommunicators(devices)
-  end
-  nccl.allReduce(replicas.on(devices, 1))
-  return nccl.communicators['host:' .. #devices]
-end
-
 --- Raises unless each of `tensors` holds `expected`: bytes, or a list of numbers.
 function replicas.hold(tensors, expected)
   assert(#tensors > 0, 'no tensors to check')

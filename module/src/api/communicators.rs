@@ -114,6 +114,9 @@ fn device_list(value: Value) -> Result<Vec<Device>> {
                 tensor.dtype()
             )
         }
+        Some(tensor) if tensor.device().number() > 0 => {
+            refuse!("devices is a tensor on {}, but must be an IntTensor in host memory", tensor.device())
+        }
         Some(tensor) => (0..tensor.count())
             .map(|index| match tensor.get(index)?.real() {
                 number if (0.0..count as f64).contains(&number) => Device::numbered(number as usize + 1),
@@ -123,14 +126,17 @@ fn device_list(value: Value) -> Result<Vec<Device>> {
             })
             .collect(),
         None if value.kind == Type::Table => (1..=value.length("devices", MAX_DEVICES)?)
-            .map(|at| value.lua.scope(|| device_from(value.element(at as i64), format_args!("devices[{at}]"), 1)))
+            .map(|at| value.lua.scope(|| device_from(value.element(at as i64), format_args!("devices[{at}]"), 0)))
             .collect(),
         None if value.number().is_some() => (1..=value.whole("devices", 1, count)?).map(Device::numbered).collect(),
         None => Err(value.wrong("devices", "a count, a list of devices or an IntTensor")),
     };
     let devices = devices?;
-    for (index, device) in devices.iter().enumerate() {
-        if let Some(earlier) = devices[..index].iter().position(|other| other == device) {
+    let in_host = devices.iter().filter(|device| device.number() == 0).count();
+    for (index, device) in devices.iter().enumerate().filter(|_| in_host < devices.len()) {
+        if device.number() == 0 {
+            refuse!("devices[{}] is 0, which is host memory, but others are not: devices count from 1", index + 1);
+        } else if let Some(earlier) = devices[..index].iter().position(|other| other == device) {
             refuse!("devices[{}] and devices[{}] are both {device}", earlier + 1, index + 1);
         }
     }
