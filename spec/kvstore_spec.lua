@@ -13,7 +13,7 @@ for listName, devices in pairs { ['numbered devices'] = route.devices(3), ['host
   describe('nccl.KVStore on ' .. listName, function()
     local store
     before_each(function()
-      store = nccl.KVStore(replicas.communicator(devices))
+      store = nccl.KVStore(nccl.createCommunicators(devices))
     end)
 
     local function init(...)
@@ -225,11 +225,13 @@ describe('nccl.KVStore', function()
 
   it('refuses to communicate from the updater or inside a group', function()
     local tensors = replicas.on(devices, COUNT)
-    raises(function()
-      nccl.group(function()
-        store:push('w', tensors)
-      end)
-    end, 'invalid argument', 'inside nccl.group')
+    nccl.group(function()
+      for _, call in ipairs { { 'init', 'new', tensors[1] }, { 'push' }, { 'pull' }, { 'pushPull' } } do
+        raises(function()
+          store[call[1]](store, call[2] or 'w', call[3] or tensors)
+        end, 'invalid argument', 'store:' .. call[1], 'inside nccl.group')
+      end
+    end)
     raises(function()
       store:setUpdater(function()
         store:sync()

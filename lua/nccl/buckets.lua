@@ -167,23 +167,20 @@ end
 
 --- Starts the next bucket.
 ---@param self nccl.Buckets
----@param name string the public function
-local function startNext(self, name)
+local function startNext(self)
   local comm, bucket = self.here.comm, self.buckets[self.started + 1]
   for _, copy in ipairs(bucket.copies) do
     nccl.copy(copy.staged, copy.gradient)
   end
   if #bucket.calls == 1 then
-    local _, work = comm:allReduce(bucket.calls[1], nil, self.options)
-    bucket.work = replicas.launched(name, work)
+    bucket.work = select(2, comm:allReduce(bucket.calls[1], nil, self.options))
   elseif #bucket.calls > 1 then
     local options = { op = self.options.op }
-    local work = nccl.group(function()
+    bucket.work = nccl.group(function()
       for _, inputs in ipairs(bucket.calls) do
         comm:allReduce(inputs, nil, options)
       end
     end, OVERLAP)
-    bucket.work = replicas.launched(name, work)
   end
   self.started = self.started + 1
 end
@@ -192,7 +189,7 @@ end
 --- Buckets start in one order, so processes may mark gradients in different ones.
 ---@param i integer
 function Buckets:ready(i)
-  replicas.checkSelf('buckets:ready', self, metatable)
+  replicas.enter('buckets:ready', self, metatable)
   local bucket = self.bucketOf[i]
   if not bucket then
     check.whole('buckets:ready', 'i', i, 1, #self.bucketOf)
@@ -203,16 +200,16 @@ function Buckets:ready(i)
   if bucket.missing == 0 then
     local buckets = self.buckets
     while self.started < #buckets and buckets[self.started + 1].missing == 0 do
-      startNext(self, 'buckets:ready')
+      startNext(self)
     end
   end
 end
 
 --- Starts the remaining buckets, ready or not, waits for all of them and ends the step.
 function Buckets:wait()
-  replicas.checkSelf('buckets:wait', self, metatable)
+  replicas.enter('buckets:wait', self, metatable)
   while self.started < #self.buckets do
-    startNext(self, 'buckets:wait')
+    startNext(self)
   end
   -- The step ends even if a wait below fails.
   self.step, self.started = self.step + 1, 0
@@ -280,4 +277,6 @@ local function new(comm, gradients, options)
   }, metatable)
 end
 
-return new
+check.limitMethods('buckets:', Buckets, { ready = 1, wait = 0 })
+
+return check.limit(NAME, 3, new)

@@ -70,6 +70,37 @@ function check.list(name, what, list)
   return length
 end
 
+--- `f`, made to refuse a value after its first `count` arguments. A `:` in `name` adds one for `self`.
+---@generic F: function
+---@param name string the public function
+---@param count integer
+---@param f F
+---@return F
+function check.limit(name, count, f)
+  local own = name:find(':') and 1 or 0
+  return function(...)
+    for position = own + count + 1, select('#', ...) do
+      local extra = select(position, ...)
+      if extra ~= nil then
+        local message = 'it takes %d arguments, got %s as argument %d'
+        errors.raise(name, message:format(count, errors.show(extra), position - own))
+      end
+    end
+    return f(...)
+  end
+end
+
+--- Limits each method of `class` to its count of arguments.
+---@param prefix string what errors put before a method's name
+---@param class table
+---@param counts table<string, integer>
+function check.limitMethods(prefix, class, counts)
+  for key, count in next, counts do
+    class[key] = check.limit(prefix .. key, count, class[key])
+  end
+end
+
+interpreted(check.limitMethods)
 interpreted(check.options)
 interpreted(check.list)
 

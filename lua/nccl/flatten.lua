@@ -31,4 +31,4 @@ local function flatten(tensors)
   return flat, views
 end
 
-return flatten
+return check.limit(NAME, 1, flatten)

@@ -43,7 +43,7 @@ local metatable = { __index = KVStore, __name = NAME }
 ---@param self nccl.KVStore
 ---@param name string the public function
 local function enter(self, name)
-  replicas.checkSelf(name, self, metatable)
+  replicas.enter(name, self, metatable)
   if self.updating then
     errors.raise(name, 'cannot be called from the updater')
   end
@@ -95,17 +95,16 @@ local function allocate(like, device)
 end
 
 ---@param self nccl.KVStore
----@param name string the public function
 ---@param entry nccl.KVStore.Entry
 ---@param tensors nccl.Tensor[]
 ---@param priority number
-local function enqueue(self, name, entry, tensors, priority)
+local function enqueue(self, entry, tensors, priority)
   local tensor, work = allocate(entry.layout, self.here.devices[self.here:position(entry.owner) or 1]), nil
   if self.here.rank then
     -- Processes may push in different orders, so the sum waits until the queue is sorted.
     nccl.copy(tensor, tensors[1])
   else
-    work = replicas.launched(name, select(2, self.comm:reduce(tensors, tensor, true, entry.owner)))
+    work = select(2, self.comm:reduce(tensors, tensor, true, entry.owner))
   end
   self.calls = self.calls + 1
   self.queue[#self.queue + 1] =
@@ -271,7 +270,7 @@ function KVStore:push(key, tensors, options)
   if priority ~= nil and type(priority) ~= 'number' or priority ~= priority then
     errors.raise(name, 'priority must be a number, got ' .. errors.show(priority))
   end
-  enqueue(self, name, entry, ordered, priority or 0)
+  enqueue(self, entry, ordered, priority or 0)
 end
 
 --- Writes the key's value, with every earlier push applied, to `outputs`, and returns them.
@@ -297,7 +296,7 @@ function KVStore:pushPull(key, tensors)
   enter(self, name)
   local entry = find(self, name, key)
   local ordered = byRank(self, name, 'tensors', tensors, entry)
-  enqueue(self, name, entry, ordered, 0)
+  enqueue(self, entry, ordered, 0)
   deliver(self, name, entry, ordered)
   return tensors
 end
@@ -344,4 +343,10 @@ local function new(comm)
   return setmetatable(store, metatable)
 end
 
-return new
+check.limitMethods(
+  'store:',
+  KVStore,
+  { init = 2, push = 3, pull = 2, pushPull = 2, setUpdater = 1, owner = 1, sync = 0 }
+)
+
+return check.limit(NAME, 1, new)

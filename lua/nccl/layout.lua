@@ -20,6 +20,9 @@ local layout = {}
 function layout.of(name, what, tensor)
   local dtype, device, shape
   if core.isTensor(tensor) then
+    if not pcall(tensor.dtype, tensor) then
+      errors.raise(name, what .. ' is a tensor that has been freed', 'closed')
+    end
     dtype, device, shape = tensor:dtype(), tensor:getDevice(), tensor:size()
   else
     local pointer

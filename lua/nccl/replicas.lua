@@ -108,15 +108,15 @@ function replicas.checkSelf(name, self, metatable)
   end
 end
 
---- Returns the `work` of an async call. It is missing inside `nccl.group`, where the call might never be launched.
+--- Checks a method that communicates, before it changes anything. In `nccl.group` its calls might never be launched.
 ---@param name string the public function
----@param work? nccl.Work
----@return nccl.Work
-function replicas.launched(name, work)
-  if not work then
+---@param self any
+---@param metatable { __name: string }
+function replicas.enter(name, self, metatable)
+  replicas.checkSelf(name, self, metatable)
+  if core.inGroup() then
     errors.raise(name, 'cannot be called inside nccl.group')
   end
-  return work --[[@as nccl.Work]]
 end
 
 return replicas

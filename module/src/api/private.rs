@@ -28,6 +28,7 @@ pub const FUNCTIONS: &[Function] = &[
     Function::once("core.sleep", 1, |lua| seconds(lua.arg(1), "seconds").map(std::thread::sleep).and(reply![])),
     Function::once("core.isTensor", 1, |lua| reply![lua.arg(1).is::<Tensor>()]),
     Function::once("core.isCommunicator", 1, |lua| reply![lua.arg(1).is::<Rc<Communicator>>()]),
+    Function::once("core.inGroup", 0, |lua| reply![lua.state.group.borrow().is_some()]),
     Function::once("core.span", 2, |lua| reply![own_tensor(lua.arg(1), "a")?.span(&own_tensor(lua.arg(2), "b")?)]),
     Function::once("core.gpuCount", 0, |_| reply![Hardware::get()?.gpus.len()]),
     Function::once("core.launch", 1, launch),

@@ -96,7 +96,11 @@ pub(super) unsafe extern "C-unwind" fn index_tensor(raw: *mut lua_State) -> c_in
         }
         push_element(raw, SLOTS, Slot::TensorMethods as _);
         ffi::lua_pushvalue(raw, 2);
-        ffi::lua_rawget(raw, -2);
+        // A numeral is a wrong index, and not a method that is missing.
+        if ffi::lua_rawget(raw, -2) == ffi::LUA_TNIL && ffi::lua_isnumber(raw, 2) != 0 {
+            ffi::lua_settop(raw, 2);
+            return trampoline(raw);
+        }
         1
     }
 }
