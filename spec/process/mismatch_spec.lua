@@ -15,6 +15,12 @@ local DISAGREEMENTS = {
   { 'op', "allReduce(t, { op = 'min' })", "allReduce(t, { op = 'max' })", 'min', 'max' },
   { 'root', 'bcast(t, false, 1)', 'bcast(t, false, 2)', 'root 1', 'root 2' },
   { 'barrier', 'barrier()', 'allReduce(t)', 'barrier', 'allReduce' },
+  {
+    'size of a scatter',
+    'scatter(nccl.zeros(8), nccl.zeros(0))',
+    'scatter(nil, nccl.zeros(0))',
+    'cannot take its size',
+  },
   { 'count of a send', 'send(nccl.zeros(77), 2)', 'recv(nccl.zeros(78), 1)', '77', '78' },
   {
     'collectives in a group',

@@ -103,10 +103,10 @@ impl Checker<'_> {
     #[cold]
     fn misplaced(&self, name: &str, tensor: &Tensor, index: usize) -> Error {
         let (actual, wanted, rank) = (tensor.device(), self.ranks.devices[index], self.ranks.first + index + 1);
-        let remedy = if actual.number() == 0 && !self.ranks.listed {
-            ": use nccl.init{device='cpu'} for host tensors"
-        } else {
-            ""
+        let remedy = match (actual.number(), wanted.number()) {
+            (0, _) if !self.ranks.listed => ": use nccl.init{device='cpu'} for host tensors",
+            (_, 0) => ": make it with {device='cpu'}",
+            _ => "",
         };
         error!(InvalidArgument, "{name} is on {actual} but rank {rank} is on {wanted}{remedy}")
     }
@@ -242,8 +242,11 @@ pub fn check(request: &Request, ranks: &Ranks, checked: &mut Checked) -> Result<
     let (model, count) = match (checker.inputs()?, outputs.and_then(|outputs| outputs.first()?.as_ref())) {
         (_, None) if kind == Kind::Scatter => refuse!("scatter needs a tensor for each rank's output, got nil"),
         (Some(first), _) => (first, first.1.count()),
-        // Away from a scatter's root, only the output says what is expected.
-        (None, output) => output.map(|output| ((0, output), output.count() * ranks.size)).expect("a scatter's output"),
+        // Away from a scatter's root the output says what is expected. If it is empty, an input may.
+        (None, output) => match (output.expect("a scatter's output"), inputs.first()) {
+            (output, Some(Some(input))) if output.count() == 0 => ((0, input), input.count()),
+            (output, _) => ((0, output), output.count() * ranks.size),
+        },
     };
     let output_count =
         kind.output_count(count, ranks.size).map_err(|error| error.about(checker.input_name(model.0)))?;

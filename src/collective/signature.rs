@@ -140,7 +140,11 @@ impl Note {
 
     /// The error for two ranks whose calls do not go together.
     pub fn mismatch((rank, own): (usize, &Note), (peer, other): (usize, &Note)) -> Error {
-        error!(Mismatch, "rank {} called {own}, but rank {} called {other}", rank + 1, peer + 1)
+        let calls = [own.signature(), other.signature()];
+        let is_unsized = |call: &Signature| matches!(call.kind, Kind::Scatter | Kind::Recv) && call.count == 0;
+        let remedy =
+            if calls.iter().any(is_unsized) { ": a tensor cannot take its size from another process" } else { "" };
+        error!(Mismatch, "rank {} called {own}, but rank {} called {other}{remedy}", rank + 1, peer + 1)
     }
 }
 

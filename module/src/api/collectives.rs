@@ -194,9 +194,12 @@ fn on_rank(lua: &Lua, arguments: &Arguments, comm: &Rc<Communicator>) -> Result<
         return reduce_number(lua, comm, arguments, op, mode);
     }
     let is_root = comm.ranks.first == root;
-    let input = [(is_root || kind != Kind::Scatter).then(|| tensor_argument(inputs, "input")).transpose()?];
+    let mut input = [(is_root || kind != Kind::Scatter).then(|| tensor_argument(inputs, "input")).transpose()?];
     let outputs = outputs.filter(|_| is_root || !kind.ends_at_root());
     let mut output = [outputs.map(|output| tensor_argument(output, "output")).transpose()?];
+    if input[0].is_none() && output[0].as_ref().is_some_and(|output| output.count() == 0) {
+        input[0] = try_tensor(inputs, "input")?;
+    }
     let (request, checked) = (Request { kind, op, root, inputs: &input, outputs: None }, &mut Checked::at(lua.site()));
     check(lua, request, outputs.map(|_| &mut output[..]), &comm.ranks, |_| outputs, checked)?;
     let written = match checked.fresh.pop() {

@@ -125,6 +125,13 @@ return function(add)
     values.isRamp(own, isRoot and values.rankSum(comm) or comm:rank())
   end)
 
+  add('an empty output of a scatter is resized where an input is given', function(comm)
+    local input = nccl.zeros { comm:size(), 2 }:fill(comm:rank())
+    local output = comm:scatter(input, nccl.zeros(0), false, 2)
+    values.equal(table.concat(output:size(), 'x'), '1x2')
+    values.holds(output, { 2, 2 })
+  end)
+
   add('a number travels as float64', function(comm)
     values.equal(comm:allReduce(2 ^ 40 + comm:rank()), comm:size() * 2 ^ 40 + values.rankSum(comm))
     values.equal(comm:allReduce(comm:rank() + 0.1, nil, { op = 'max' }), comm:size() + 0.1)
