@@ -1,4 +1,5 @@
 -- A public name is a promise, so adding or dropping one must be a change to this file.
+local child = require 'spec.support.child'
 local nccl = require 'nccl'
 local shell = require 'spec.support.shell'
 
@@ -103,5 +104,61 @@ describe('the public names', function()
     it(('of %s are the ones that are annotated'):format(owner), function()
       assert.same(set(words), annotated(owner))
     end)
+  end
+end)
+
+describe('the command', function()
+  for subcommand, flags in pairs {
+    [''] = '-h --help --version',
+    run = '-h --help -n --ranks --prefix',
+    doctor = '-h --help --json',
+    perf = [[-h --help -b --minbytes -e --maxbytes -f --stepfactor -g --ngpus -n --iters -w --warmup_iters -d --datatype
+      -o --op -r --root -c --check -z --blocking --json --plot]],
+  } do
+    it(('%s has these flags and no others'):format(subcommand), function()
+      local words = { child.interpreter, 'bin/lua-nccl', subcommand == '' and '-h' or subcommand, '-h' }
+      local found = {}
+      for flag in shell.output(words):match('\nOptions:(.*)'):gmatch('%s(%-[%w_-]+)') do
+        found[flag] = true
+      end
+      assert.same(set(flags), found)
+    end)
+  end
+
+  it('tells its version', function()
+    assert.equal('lua-nccl ' .. nccl._VERSION, shell.output { child.interpreter, 'bin/lua-nccl', '--version' })
+  end)
+end)
+
+describe('the options', function()
+  local t, wrong = nccl.zeros(1), { noSuchOption = true }
+  local store = nccl.KVStore(nccl.createCommunicators(1))
+  store:init('w', t)
+
+  for name, call in pairs {
+    configure = { 'backend devices library timeout check', nccl.configure, wrong },
+    init = { 'id rank size device timeout check name peers', nccl.init, wrong },
+    zeros = { 'dtype device', nccl.zeros, 1, wrong },
+    fromBytes = { 'dtype device shape', nccl.fromBytes, '', wrong },
+    wrap = { 'shape dtype device owner', nccl.wrap, t:data(), wrong },
+    load = { 'device', nccl.load, 'x', wrong },
+    reduce = { 'async overlap op root', nccl.reduce, { t }, wrong },
+    group = { 'async overlap', nccl.group, print, wrong },
+    describe = { 'ranks shape dtype', nccl.describe, 'bcast', wrong },
+    Buckets = { 'bytes op wire', nccl.Buckets, nccl.createCommunicators(1), { { t } }, wrong },
+    push = { 'priority', store.push, store, 'w', { t }, wrong },
+  } do
+    it(('of %s are these and no others'):format(name), function()
+      local _, message = pcall(call[2], call[3], call[4], call[5], call[6])
+      assert.same(set(call[1]), set((message:match('expected (.*) %['):gsub(',', ''))))
+    end)
+  end
+end)
+
+it('every kind of error keeps its name', function()
+  for kind in
+    ('invalid argument,out of memory,unavailable,closed,timeout,peer lost,mismatch,io,cuda,nccl'):gmatch('[^,]+')
+  do
+    assert.equal(kind, nccl.errorKind('text [' .. kind .. ']'))
   end
 end)

@@ -20,6 +20,10 @@ end
 return function(argv)
   local parser = argparse('lua-nccl', 'Launches, measures and checks programs that use nccl for Lua.')
   parser:command_target('command')
+  parser:flag('--version', 'Show the version and exit.'):action(function()
+    print('lua-nccl ' .. require('nccl')._VERSION)
+    os.exit(0)
+  end)
   local subcommands = {}
   for _, name in ipairs(SUBCOMMANDS) do
     subcommands[name] = require('nccl.cli.' .. name)
