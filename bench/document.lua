@@ -1,6 +1,6 @@
 -- Usage: document.lua PAGE.md RESULTS.json...
 -- Rewrites the page from its heading "Results" on, and draws PAGE.svg. A job comes from the last file that has it;
--- a run of only some of its rows replaces just those.
+-- a run of only some of its rows replaces just those. Processes measured on another processor get a table of their own.
 local dkjson = require 'dkjson'
 local files = require 'nccl.cli.perf.files'
 local jobs = require 'bench.jobs'
@@ -42,10 +42,15 @@ local function merged(old, new)
   return old
 end
 
-local byName, results = {}, {}
+local byName, results, elsewhere = {}, {}, {}
 for i = 2, #arg do
   for _, result in ipairs(assert(dkjson.decode(shell.read(arg[i])), arg[i] .. ' is not JSON')) do
-    byName[result.name] = merged(byName[result.name], result)
+    local old = byName[result.name]
+    if result.name:find('^processes') and old and old.rows[1] and result.rows[1] and old.machine ~= result.machine then
+      elsewhere[#elsewhere + 1] = result
+    else
+      byName[result.name] = merged(old, result)
+    end
   end
 end
 for i, plan in ipairs(jobs) do
@@ -130,9 +135,11 @@ local function grid(rows)
   local heads, keys, cells = { 'ranks, case' }, {}, {}
   for _, row in ipairs(rows) do
     local ranks, collective, case = row.name:match('^[^/]+/([^/]+)/([^/]+)/([^/]+)')
+    local plain = collective:match('^(.*)%-rewritten$')
+    collective, case = plain or collective, plain and case .. ' rewritten' or case
     local column, line = place(heads, collective), place(keys, ranks .. ', ' .. case)
-    local figure, verdict = verdicts.figures(row):match('^(%S+).-: (%a+)')
-    figure = verdict == 'met' and figure or '**' .. figure .. '**'
+    local words = verdicts.figures(row)
+    local figure = ((words:match(': (%a+)') or 'met') == 'met' and '%s' or '**%s**'):format(words:match('^%S+'))
     cells[line] = cells[line] or { keys[line] }
     cells[line][column] = cells[line][column] and cells[line][column] .. ' / ' .. figure or figure
   end
@@ -163,9 +170,10 @@ local SECTIONS = {
 ---@param title string
 ---@param layout fun(rows: bench.Row[])
 ---@param caption string?
-local function section(prefix, title, layout, caption)
+---@param source? bench.Result[] in place of the results that the summary counts
+local function section(prefix, title, layout, caption, source)
   local rows, facts, setups, names = {}, {}, {}, {}
-  for _, result in ipairs(results) do
+  for _, result in ipairs(source or results) do
     if result.name:match('^[^/]+') == prefix then
       for _, row in ipairs(result.rows) do
         rows[#rows + 1] = row
@@ -222,5 +230,11 @@ if panels[1] then
 end
 for _, entry in ipairs(SECTIONS) do
   section(unpack(entry))
+  for _, result in ipairs(elsewhere) do
+    if result.name:match('^[^/]+') == entry[1] then
+      local caption = "The better peer's time over ours. The summary does not count these rows."
+      section(entry[1], ('`%s` on another processor'):format(result.name), grid, caption, { result })
+    end
+  end
 end
 files.write(arg[1], prose .. HEADING .. '\n' .. table.concat(lines, '\n'))

@@ -49,19 +49,27 @@ local function together(contender)
   return { name = contender.name, time = time }
 end
 
---- Open MPI with the algorithm that is fastest for the case, and that algorithm's number.
+--- Open MPI with the algorithm that was chosen last.
 ---@param case nccl.perf.Case
 ---@param rewritten integer bytes of the input that are written before each call
----@return bench.Contender, integer
-local function openMpi(case, rewritten)
-  local collective, input, output = case.call.collective, case.inputs[rank], case.outputs[rank]
+---@return bench.Contender
+local function mpiContender(case, rewritten)
+  local number, input, output = cases.number[case.call.collective], case.inputs[rank], case.outputs[rank]
   input, output = input and input:data(), output and output:data()
-  local contender = together {
+  return together {
     name = 'Open MPI',
     time = function(iterations)
-      return mpi.mpi_time(cases.number[collective], input, output, case.call.count, rewritten, iterations)
+      return mpi.mpi_time(number, input, output, case.call.count, rewritten, iterations)
     end,
   }
+end
+
+--- Open MPI with the algorithm that is fastest for the case, and that algorithm's number.
+---@param case nccl.perf.Case
+---@param rewritten integer
+---@return bench.Contender, integer
+local function openMpi(case, rewritten)
+  local collective, contender = case.call.collective, mpiContender(case, rewritten)
   local algorithms = ALGORITHMS[collective.name]
   local variable, best, least = ('coll_tuned_%s_algorithm'):format(algorithms[1]), 0, math.huge
   mpi.mpi_choose(variable, 0)
@@ -93,9 +101,9 @@ local function measureRewritten(name, case)
     call()
   end)
   local fastest, algorithm = openMpi(case, bytes)
+  local wrong = mpi.mpi_max(cases.check(case, { cases.ours(case), mpiContender(case, 0) }))
   local times = timing.compare({ together { name = 'lua-nccl', time = ours }, fastest }, TURN, 0.15)
   local figures = { rewritten = times[2].median / times[1].median }
-  local wrong = mpi.mpi_max(cases.check(case, { cases.ours(case) }))
   job.report { name = name, times = times, wrong = wrong, algorithm = algorithm, figures = figures }
 end
 
