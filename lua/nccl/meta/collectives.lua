@@ -112,7 +112,8 @@ function nccl.isAvailable(tensors) end
 -- ### Work and groups
 --
 -- Queued work keeps its tensors and communicator alive. If it fails unobserved, the error comes from the next wait,
--- call on that communicator, or read of those tensors.
+-- call on that communicator, or read of those tensors. A process that ends gives up its queued work, and its peers get
+-- `[peer lost]`: end with `comm:close()` or a wait.
 
 ---@class nccl.Work
 local work = {}
@@ -130,7 +131,8 @@ function work:done() end
 --- outer. The calls may be reordered, so none may write bytes that another uses, tensor methods may not touch their
 --- bytes, and `barrier`, `split` and reducing a number are refused. An empty output is resized when its call is noted,
 --- and stays so if nothing is launched. Between processes, all ranks must
---- [group the same calls](launching.md#what-ranks-must-agree-on). Returns a work only if async.
+--- [group the same calls](launching.md#what-ranks-must-agree-on). `async` is a boolean or
+--- `{async=, overlap=}`, and only then is a work returned.
 ---@param f fun()
 ---@param async? boolean|{ async?: boolean, overlap?: boolean }
 ---@return nccl.Work work if async

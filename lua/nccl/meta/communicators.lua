@@ -15,7 +15,9 @@ local nccl = {}
 ---| 'host' # Ranks in host memory: threads, and shared memory between processes.
 
 --- The cached communicator for the first n devices, a list of devices, or a Torch7 IntTensor of **0-based** devices.
----@param devices integer|integer[]|userdata
+--- A list of nothing but 0 or `'cpu'` gives that many ranks in host memory. An int32 tensor in host memory counts as an
+--- IntTensor.
+---@param devices integer|nccl.Device[]|nccl.Tensor|userdata
 ---@return nccl.Communicator
 function nccl.createCommunicators(devices) end
 
@@ -46,7 +48,7 @@ function comm:handle(position) end
 ---@return nccl.RecentCall[]
 function comm:recent() end
 
---- Closes it, and lets queued work finish.
+--- Closes it, and lets queued work finish. A `<close>` variable does the same.
 function comm:close() end
 
 --- Closes it, and abandons queued work.
@@ -107,7 +109,7 @@ function comm:barrier() end
 ---@return nccl.Work work if async
 function comm:send(tensor, peer, async) end
 
---- Receives from rank `peer`.
+--- Receives from rank `peer`, into a tensor of the count that is sent.
 ---@param tensor nccl.Buffer
 ---@param peer integer
 ---@param async? boolean|nccl.Options
@@ -182,7 +184,7 @@ function comm:reduceScatter(inputs, outputs, async) end
 ---@return nccl.Work work if async
 function comm:gather(inputs, output, async, root) end
 
---- As `nccl.scatter`.
+--- As `nccl.scatter`. Away from the root, an empty output is resized only if an `input` like the root's is given.
 ---@param input nccl.Buffer|nil
 ---@param outputs nccl.Buffers
 ---@param async? boolean|nccl.Options

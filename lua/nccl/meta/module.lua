@@ -45,7 +45,7 @@ function nccl.errorKind(message) end
 ---@field timeout? number `LUA_NCCL_TIMEOUT`. Seconds to wait for other ranks; 600 by default.
 ---@field check? boolean `LUA_NCCL_CHECK`. GPU processes compare every call before they launch it, so async calls wait for their peers too; off by default.
 
---- Sets the above. Once a device has been used, it accepts only the values that are in force.
+--- Sets the above. Once a numbered device has been chosen or used, it accepts only the values that are in force.
 ---@param settings nccl.Settings
 function nccl.configure(settings) end
 
@@ -69,7 +69,7 @@ function nccl.getDeviceCount() end
 ---@return integer
 function nccl.getDevice() end
 
---- Changes the current device. Apart from this, only `nccl.init` does.
+--- Changes the current device, which is never host memory. Apart from this, only `nccl.init` does.
 ---@param device integer
 function nccl.setDevice(device) end
 

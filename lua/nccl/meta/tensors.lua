@@ -58,7 +58,7 @@ local tensor = {}
 function tensor:clone() end
 
 --- A copy with another type or device. What is not given stays as it is.
----@param options nccl.TensorOptions
+---@param options? nccl.TensorOptions
 ---@return nccl.Tensor
 function tensor:to(options) end
 
