@@ -244,7 +244,7 @@ pub fn check(request: &Request, ranks: &Ranks, checked: &mut Checked) -> Result<
         (Some(first), _) => (first, first.1.count()),
         // Away from a scatter's root the output says what is expected. If it is empty, an input may.
         (None, output) => match (output.expect("a scatter's output"), inputs.first()) {
-            (output, Some(Some(input))) if output.count() == 0 => ((0, input), input.count()),
+            (output, Some(Some(input))) if output.count() == 0 && input.count() > 0 => ((0, input), input.count()),
             (output, _) => ((0, output), output.count() * ranks.size),
         },
     };

@@ -142,8 +142,12 @@ impl Note {
     pub fn mismatch((rank, own): (usize, &Note), (peer, other): (usize, &Note)) -> Error {
         let calls = [own.signature(), other.signature()];
         let is_unsized = |call: &Signature| matches!(call.kind, Kind::Scatter | Kind::Recv) && call.count == 0;
-        let remedy =
-            if calls.iter().any(is_unsized) { ": a tensor cannot take its size from another process" } else { "" };
+        let is_alike = calls[0].kind == calls[1].kind || calls.iter().all(|call| call.kind.is_paired());
+        let remedy = if is_alike && calls.iter().any(is_unsized) {
+            ": a tensor cannot take its size from another process"
+        } else {
+            ""
+        };
         error!(Mismatch, "rank {} called {own}, but rank {} called {other}{remedy}", rank + 1, peer + 1)
     }
 }

@@ -130,6 +130,8 @@ return function(add)
     local output = comm:scatter(input, nccl.zeros(0), false, 2)
     values.equal(table.concat(output:size(), 'x'), '1x2')
     values.holds(output, { 2, 2 })
+    local placeholder = nccl.zeros(0, { dtype = comm:rank() == 2 and 'int32' or 'float32' })
+    values.equal(comm:scatter(placeholder, nccl.zeros(0, { dtype = 'int32' }), false, 2):numel(), 0)
   end)
 
   add('a number travels as float64', function(comm)
