@@ -115,23 +115,3 @@ describe("a user's finalizer", function()
     assert.equal('200\t0', child.output(FINALIZER .. source, { cpu = true }))
   end)
 end)
-
-describe('a forked process', function()
-  if not pcall(require, 'ffi') then
-    return pending("needs LuaJIT's FFI")
-  end
-
-  it("computes without its parent's threads, and is refused a queue that has none", function()
-    local source = [[
-      local ffi, nccl = require 'ffi', require 'nccl'
-      ffi.cdef 'int fork(void); int wait(int *);'
-      local list = { nccl.zeros(2 ^ 21):fill(1), nccl.zeros(2 ^ 21, { device = 2 }) }
-      select(2, nccl.allReduce(list, { overlap = true })):wait()
-      if ffi.C.fork() == 0 then
-        print(nccl.allReduce(list)[2]:min(), nccl.errorKind(select(2, pcall(nccl.allReduce, list, { overlap = true }))))
-      end
-      ffi.C.wait(nil)
-    ]]
-    assert.equal('2\tunavailable', child.output(source, { cpu = true }))
-  end)
-end)

@@ -7,6 +7,7 @@ pub mod collective;
 pub mod comm;
 pub mod device;
 pub mod error;
+mod fork;
 mod handoff;
 pub mod launcher;
 pub mod rendezvous;

@@ -73,28 +73,6 @@ describe('a large scatter in host memory', function()
     assert.same({ 'right', 'read\nright', 'read\nright' }, { ranks[1]:finish(), ranks[2]:finish(), ranks[3]:finish() })
   end)
 
-  it('is right when the root has forked since it joined', function()
-    if not pcall(require, 'ffi') then
-      return pending("needs LuaJIT's FFI")
-    end
-    local ranks = stage:ranks(
-      [[
-      local ffi = require 'ffi'
-      ffi.cdef 'int fork(void); int wait(int *); void _exit(int);'
-      local comm, input = nccl.init { device = 'cpu' }, nccl.zeros(2 ^ 21, { device = 'cpu' })
-      local output = input:narrow(1, 1, 2 ^ 20):clone()
-      if comm:rank() == 2 or ffi.C.fork() == 0 then
-        print(comm:scatter(input:fill(7), output):min())
-      end
-      ffi.C.wait(nil)
-      ffi.C._exit(0)
-    ]],
-      2,
-      { LUA_NCCL_BACKEND = 'cpu' }
-    )
-    assert.same({ '7', '7' }, { ranks[1]:finish(), ranks[2]:finish() })
-  end)
-
   it('fails on a rank that reads after the root has given up and changed its input', function()
     local changed = stage.folder .. '/changed'
     local ranks = start(

@@ -128,7 +128,13 @@ impl Communicator {
 
     #[inline]
     pub fn is_open(&self) -> bool {
-        self.watch.progress.failure().is_none() && self.resources.borrow().is_some()
+        self.watch.progress.failure().is_none() && self.resources.borrow().is_some() && !self.is_inherited()
+    }
+
+    /// Whether it is a parent's. Its threads, and its place among the ranks, stay there.
+    #[inline]
+    fn is_inherited(&self) -> bool {
+        self.watch.progress.birth.is_inherited()
     }
 
     /// Whether it is closed and has nothing left to tell the program.
@@ -146,6 +152,8 @@ impl Communicator {
     pub fn check_open(&self) -> Result<()> {
         if self.is_open() {
             return Ok(());
+        } else if self.is_inherited() {
+            return Err(error!(Closed, "the communicator belongs to the process that this one was forked from"));
         }
         self.raise_news()?;
         Err(match self.watch.progress.failure().filter(|failure| failure.kind() != ErrorKind::Closed) {
@@ -224,6 +232,10 @@ impl Communicator {
     fn release(&self) {
         let Some(resources) = self.resources.take() else { return };
         LIVE.fetch_sub(1, Relaxed);
+        if self.is_inherited() {
+            // Dropping these would tell the other ranks that the parent has left.
+            return std::mem::forget((resources, self.watch.clone()));
+        }
         // A launch that was given up may still name the streams.
         if !resources.link.get().is_some_and(Link::is_connecting) {
             // SAFETY: only launches use them, and a closed communicator makes none.

@@ -92,7 +92,7 @@ fn run_here(Batch { comm, calls, .. }: Batch) -> Result<()> {
 fn queue(Batch { comm, calls, .. }: Batch, after: Vec<Arc<Fence>>) -> Result<Arc<Fence>> {
     let resources = comm.resources();
     let worker = match resources.worker.get() {
-        Some(worker) => worker.check_process()?,
+        Some(worker) => worker,
         None => Worker::start().map(|worker| resources.worker.get_or_init(|| worker))?,
     };
     let (serial, watch, shm, calls) = (comm.next_serial(), comm.watch.clone(), resources.shm.clone(), calls.to_vec());

@@ -7,7 +7,9 @@ use std::time::Instant;
 use smallvec::SmallVec;
 
 use super::cuda::Event;
+use crate::error;
 use crate::error::{Error, Result};
+use crate::fork::Birth;
 use crate::handoff::Level;
 use crate::stopwatch::pause;
 
@@ -19,6 +21,7 @@ pub struct Progress {
     /// The last launch that was sound, and what went wrong after it.
     failure: OnceLock<(u64, Error)>,
     reported: AtomicBool,
+    pub(crate) birth: Birth,
 }
 
 impl Progress {
@@ -86,6 +89,10 @@ impl Fence {
     /// Waits for the launch to end, well or not. False if the deadline comes first.
     pub fn pass(&self, deadline: Option<Instant>) -> Result<bool> {
         if self.events.is_empty() {
+            if self.progress.birth.is_inherited() && self.progress.finished.get() < self.serial {
+                self.progress.fail(error!(Unavailable, "work that was queued before a fork runs only in the parent"));
+                self.progress.finished.raise(u64::MAX);
+            }
             return Ok(self.progress.finished.wait(self.serial, deadline));
         } else if self.passed.load(Relaxed) {
             return Ok(true);

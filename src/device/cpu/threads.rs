@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
+use crate::fork::Birth;
+
 /// Bytes of traffic that pay for waking one more thread.
 const BYTES_PER_THREAD: usize = 1 << 20;
 /// Elements that a thread takes at a time. It is fixed, so that float sums do not depend on the number of cores.
@@ -19,10 +21,10 @@ pub fn thread_count() -> usize {
 
 /// `None` where threads cannot be started, and in a process forked since they were: the caller then does all the work.
 fn pool() -> Option<&'static ThreadPool> {
-    static POOL: OnceLock<(u32, Option<ThreadPool>)> = OnceLock::new();
+    static POOL: OnceLock<(Birth, Option<ThreadPool>)> = OnceLock::new();
     let builder = || ThreadPoolBuilder::new().num_threads(thread_count() - 1).thread_name(|_| "nccl-loop".into());
-    let (owner, pool) = POOL.get_or_init(|| (std::process::id(), builder().build().ok()));
-    pool.as_ref().filter(|_| *owner == std::process::id())
+    let (birth, pool) = POOL.get_or_init(|| (Birth::default(), builder().build().ok()));
+    pool.as_ref().filter(|_| !birth.is_inherited())
 }
 
 /// Whether `traffic` bytes are too few to share.

@@ -29,18 +29,14 @@ impl Run<'_> {
     /// memory may forbid it, so the communicator does not try again.
     pub fn scatter_directly(&mut self) -> Result<bool> {
         let root = self.call.signature.root;
-        // The others know this rank by the process that joined. A forked one has other bytes at the same address.
-        let is_known = self.shm.process_id(self.rank) as u32 == std::process::id();
-        self.tell(if is_known { self.input } else { 0 })?;
-        let (input, offset) = (self.told_by(root), self.rank * self.part);
+        self.tell(self.input)?;
+        let source = self.told_by(root) + self.rank * self.part;
         // SAFETY: a checked call's buffers hold what its signature says, and the ranks agree on that.
         let has_read = unsafe {
             if self.rank == root {
-                copy(self.output, self.input + offset, self.part, self.streamed);
-                true
-            } else {
-                input != 0 && read_process(self.shm.process_id(root), input + offset, self.output, self.part)
+                copy(self.output, source, self.part, self.streamed);
             }
+            self.rank == root || read_process(self.shm.process_id(root), source, self.output, self.part)
         };
         self.tell(has_read.into())?;
         let all_have_read = (0..self.ranks).all(|rank| self.told_by(rank) == 1);
