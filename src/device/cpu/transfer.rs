@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use multiversion::multiversion;
+use multiversion::target::target_cfg_f;
 
 use super::threads::{self, PIECE};
 use crate::device::element::{Element, Number};
@@ -80,18 +81,18 @@ unsafe fn fold<E: Element>(
     combine: impl Fn(E::Wide, E::Wide) -> E::Wide + Copy,
 ) {
     let lists = (&transfer.sources[..], &transfer.targets[..]);
-    let mut at = range.start;
+    let (mut at, has_avx) = (range.start, target_cfg_f!(target_feature = "avx2"));
     // Only whole cache lines go around the cache at full speed.
     let first = transfer.targets[streamed.trailing_zeros() as usize % 64] + at * size_of::<E>();
     let head = if streamed == 0 { 0 } else { first.wrapping_neg() % CACHE_LINE / size_of::<E>() };
     while at < range.end {
         if at >= range.start + head && range.end - at >= TILE {
             // SAFETY: the tile is inside `range`.
-            unsafe { fold_tile::<E, TILE>(lists, at, streamed, average, combine) };
+            unsafe { fold_tile::<E, TILE>(lists, at, (streamed, has_avx), average, combine) };
             at += TILE;
         } else {
             // SAFETY: so is this element.
-            unsafe { fold_tile::<E, 1>(lists, at, 0, average, combine) };
+            unsafe { fold_tile::<E, 1>(lists, at, (0, has_avx), average, combine) };
             at += 1;
         }
     }
@@ -104,7 +105,7 @@ unsafe fn fold<E: Element>(
 unsafe fn fold_tile<E: Element, const N: usize>(
     (sources, targets): (&[usize], &[usize]),
     at: usize,
-    streamed: u64,
+    (streamed, has_avx): (u64, bool),
     average: bool,
     combine: impl Fn(E::Wide, E::Wide) -> E::Wide,
 ) {
@@ -126,23 +127,36 @@ unsafe fn fold_tile<E: Element, const N: usize>(
     let tile = E::narrow_all(&total);
     for (index, target) in targets.iter().enumerate() {
         // SAFETY: as above.
-        unsafe { store((target + offset) as *mut [E; N], &tile, streamed.unbounded_shr(index as u32) & 1 == 1) };
+        unsafe {
+            store((target + offset) as *mut [E; N], &tile, streamed.unbounded_shr(index as u32) & 1 == 1, has_avx)
+        };
     }
 }
 
 #[inline(always)]
-unsafe fn store<T: Copy>(target: *mut T, tile: &T, streamed: bool) {
+unsafe fn store<T: Copy>(target: *mut T, tile: &T, streamed: bool, has_avx: bool) {
     #[cfg(target_arch = "x86_64")]
     if streamed && (target as usize).is_multiple_of(16) {
-        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
-        let (target, tile) = (target.cast::<__m128i>(), std::ptr::from_ref(tile).cast::<__m128i>());
-        for i in 0..size_of::<T>() / 16 {
-            // SAFETY: both hold this vector, the target is aligned, and `finish_streaming` follows.
-            unsafe { _mm_stream_si128(target.add(i), _mm_loadu_si128(tile.add(i))) };
+        use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128, _mm256_loadu_si256, _mm256_stream_si256};
+        let tile = std::ptr::from_ref(tile);
+        // SAFETY: both hold these vectors, the target is aligned for them, and `finish_streaming` follows.
+        unsafe {
+            if has_avx && (target as usize).is_multiple_of(32) {
+                for i in 0..size_of::<T>() / 32 {
+                    _mm256_stream_si256(
+                        target.byte_add(32 * i).cast(),
+                        _mm256_loadu_si256(tile.byte_add(32 * i).cast()),
+                    );
+                }
+            } else {
+                for i in 0..size_of::<T>() / 16 {
+                    _mm_stream_si128(target.byte_add(16 * i).cast(), _mm_loadu_si128(tile.byte_add(16 * i).cast()));
+                }
+            }
         }
         return;
     }
-    let _ = streamed;
+    let _ = (streamed, has_avx);
     // SAFETY: the caller's promise.
     unsafe { target.write(*tile) };
 }
