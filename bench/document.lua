@@ -1,6 +1,6 @@
 -- Usage: document.lua PAGE.md RESULTS.json...
 -- Rewrites the page from its heading "Results" on, and draws PAGE.svg. A job comes from the last file that has it;
--- a run of only some of its rows replaces just those. Processes measured on another processor get a table of their own.
+-- a run of only some of its rows replaces just those. A job measured again on another machine gets a table of its own.
 local dkjson = require 'dkjson'
 local files = require 'nccl.cli.perf.files'
 local jobs = require 'bench.jobs'
@@ -30,7 +30,6 @@ local function merged(old, new)
   elseif not new.partial then
     return new
   end
-  assert(old.machine == new.machine, ('the rows of %s come from different machines'):format(new.name))
   local places = {}
   for i, row in ipairs(old.rows) do
     places[row.name] = i
@@ -46,7 +45,7 @@ local byName, results, elsewhere = {}, {}, {}
 for i = 2, #arg do
   for _, result in ipairs(assert(dkjson.decode(shell.read(arg[i])), arg[i] .. ' is not JSON')) do
     local old = byName[result.name]
-    if result.name:find('^processes') and old and old.rows[1] and result.rows[1] and old.machine ~= result.machine then
+    if old and old.rows[1] and result.rows[1] and old.machine ~= result.machine then
       elsewhere[#elsewhere + 1] = result
     else
       byName[result.name] = merged(old, result)
@@ -232,8 +231,9 @@ for _, entry in ipairs(SECTIONS) do
   section(unpack(entry))
   for _, result in ipairs(elsewhere) do
     if result.name:match('^[^/]+') == entry[1] then
-      local caption = "The better peer's time over ours. The summary does not count these rows."
-      section(entry[1], ('`%s` on another processor'):format(result.name), grid, caption, { result })
+      local layout = entry[1] == 'processes' and grid or entry[3]
+      local caption = 'The same figures. The summary does not count these rows.'
+      section(entry[1], ('`%s` on another machine'):format(result.name), layout, caption, { result })
     end
   end
 end
