@@ -16,6 +16,8 @@ local LAPS = math.max(2, math.ceil(CALLS / route.pick(20000, 2000)))
 local ALLOCATOR = { MALLOC_MMAP_THRESHOLD_ = 65536 }
 -- Memory settles within this many MiB: 64 of garbage may come before a collection, and malloc keeps the pages.
 local SLACK = route.pick(96, 128)
+-- MiB in a lap. A leak of malloc's smallest block in each call on the CPU adds 0.6.
+local STEADY = 0.25
 
 local function report(format, ...)
   if os.getenv('SOAK_CALLS') then
@@ -58,16 +60,20 @@ describe(('%d ranks #soak'):format(RANKS), function()
           laps[#laps + 1] = { memory = tonumber(mebibytes), threads = threads, descriptors = descriptors }
         end
         local settled, last = laps[math.ceil(LAPS / 5)], laps[LAPS]
-        assert(last.memory - settled.memory < SLACK, output)
-        -- That is reached in a few steps, whereas a leak shows in every lap.
-        local growing = 0
+        assert(last.memory - settled.memory < SLACK, 'memory did not settle:\n' .. output)
+        -- That is reached in a few steps, whereas a leak shows in the median lap. Level memory rises in up to half.
+        local growth = {}
         for lap = 2, LAPS do
-          growing = growing + (laps[lap].memory > laps[lap - 1].memory and 1 or 0)
+          growth[lap - 1] = laps[lap].memory - laps[lap - 1].memory
         end
-        assert(LAPS < 20 or growing < LAPS / 2, output)
+        table.sort(growth)
+        local median = growth[math.ceil(#growth / 2)]
+        report('the median lap adds %.1f MiB', median)
+        assert(LAPS < 20 or median < STEADY, 'memory grew steadily:\n' .. output)
         -- In a short run, a thread or a connection may be needed for the first time in the last lap.
         -- The pipe that lists the descriptors may count twice.
-        assert(LAPS < 5 or last.threads == settled.threads and last.descriptors - settled.descriptors <= 1, output)
+        local level = last.threads == settled.threads and last.descriptors - settled.descriptors <= 1
+        assert(LAPS < 5 or level, 'threads or descriptors grew:\n' .. output)
       end
     end)
   end)
