@@ -2,7 +2,6 @@
 local Stage = require 'spec.process.support.stage'
 local cc = require 'spec.support.cc'
 local contains = require 'spec.process.support.contains'
-local shell = require 'spec.support.shell'
 
 -- Reports each read. SPEC_READ says what else happens: it is refused, cut short, or held until a file appears.
 local READ = [[
@@ -49,9 +48,7 @@ describe('a large scatter in host memory', function()
   local stage = Stage.between(before_each, after_each)
 
   local function start(source, size, lastReads)
-    local library, script, ranks = stage.folder .. '/read.so', stage:script(source), {}
-    shell.write(library .. '.c', READ)
-    shell.output { 'cc', '-shared', '-fPIC', '-o', library, library .. '.c' }
+    local library, script, ranks = cc.library(stage.folder .. '/read.so', READ), stage:script(source), {}
     for rank = 1, size do
       ranks[rank] = stage:rank(script, rank, size, { LD_PRELOAD = library, SPEC_READ = rank == size and lastReads })
     end
