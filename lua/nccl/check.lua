@@ -19,7 +19,7 @@ function check.whole(name, what, value, low, high)
   return math.floor(value)
 end
 
---- Returns the own fields of `options`, or none for nil, if it has no key outside `keys`.
+--- Returns `options`, or an empty table for nil, if it has no key outside `keys`.
 ---@param name string the public function
 ---@param options any
 ---@param keys string[]
@@ -32,8 +32,7 @@ function check.options(name, options, keys)
   elseif getmetatable(options) then
     errors.raise(name, 'options must be a plain table, got one with a metatable')
   end
-  local given = {}
-  for key, value in next, options do
+  for key in next, options do
     local known = false
     for _, allowed in ipairs(keys) do
       known = known or key == allowed
@@ -41,9 +40,8 @@ function check.options(name, options, keys)
     if not known then
       errors.raise(name, ('unknown option %s: expected %s'):format(errors.show(key), table.concat(keys, ', ')))
     end
-    given[key] = value
   end
-  return given
+  return options
 end
 
 --- Returns the length of `list` if it is a table with the keys 1 to n and no others.

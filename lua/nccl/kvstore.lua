@@ -27,7 +27,6 @@ local NAME = 'nccl.KVStore'
 ---@field work? nccl.Work
 
 ---@class nccl.KVStore
----@field package comm nccl.Communicator
 ---@field package here nccl.Replicas
 ---@field package entries table<nccl.KVStore.Key, nccl.KVStore.Entry>
 ---@field package load integer[] bytes owned, by rank
@@ -104,7 +103,7 @@ local function enqueue(self, entry, tensors, priority)
     -- Processes may push in different orders, so the sum waits until the queue is sorted.
     nccl.copy(tensor, tensors[1])
   else
-    work = select(2, self.comm:reduce(tensors, tensor, true, entry.owner))
+    work = select(2, self.here.comm:reduce(tensors, tensor, true, entry.owner))
   end
   self.calls = self.calls + 1
   self.queue[#self.queue + 1] =
@@ -194,11 +193,11 @@ local function flush(self, name, pulled)
   -- Every sum starts before any updater runs, so that owners update side by side.
   for i = #queue, 1, -1 do
     local push = queue[i]
-    push.work = push.work or select(2, self.comm:reduce(push.tensor, nil, true, push.entry.owner))
+    push.work = push.work or select(2, self.here.comm:reduce(push.tensor, nil, true, push.entry.owner))
   end
   local applied, failure = pcall(apply, self)
   -- Unless they are told, the others go on to a broadcast that this rank never joins.
-  local told, failed = pcall(self.comm.allReduce, self.comm, applied and 0 or rank, nil, { op = 'max' })
+  local told, failed = pcall(self.here.comm.allReduce, self.here.comm, applied and 0 or rank, nil, { op = 'max' })
   self.behind = failed ~= 0
   if not applied then
     error(failure, 0)
@@ -218,7 +217,7 @@ local function deliver(self, name, entry, outputs)
   if entry.value then
     nccl.copy(outputs[self.here:position(entry.owner)], entry.value)
   end
-  self.comm:bcast(self.here:pack(outputs), false, entry.owner)
+  self.here.comm:bcast(self.here:pack(outputs), false, entry.owner)
 end
 
 --- Adds `key`, with a copy of `tensor` as its value, on the rank that owns the fewest bytes so far. Every process
@@ -246,7 +245,7 @@ function KVStore:init(key, tensor)
   local value = allocate(like, self.here.devices[position or 1])
   nccl.copy(value, tensor)
   if self.here.rank then
-    self.comm:bcast(value, false, 1)
+    self.here.comm:bcast(value, false, 1)
   end
   if not position then
     value:free()
@@ -338,8 +337,7 @@ local function new(comm)
   for rank = 1, comm:size() do
     load[rank] = 0
   end
-  local store =
-    { comm = comm, here = here, entries = {}, load = load, queue = {}, calls = 0, updating = false, behind = false }
+  local store = { here = here, entries = {}, load = load, queue = {}, calls = 0, updating = false, behind = false }
   return setmetatable(store, metatable)
 end
 

@@ -20,10 +20,12 @@ local layout = {}
 function layout.of(name, what, tensor)
   local dtype, device, shape
   if core.isTensor(tensor) then
-    if not pcall(tensor.dtype, tensor) then
+    local alive
+    alive, dtype = pcall(tensor.dtype, tensor)
+    if not alive then
       errors.raise(name, what .. ' is a tensor that has been freed', 'closed')
     end
-    dtype, device, shape = tensor:dtype(), tensor:getDevice(), tensor:size()
+    device, shape = tensor:getDevice(), tensor:size()
   else
     local pointer
     pointer, dtype, device, shape = torch7.describe(tensor)
