@@ -2,6 +2,10 @@
 // order, reading each once, and writes the result to each of its targets.
 #include "vector.cuh"
 
+#ifndef WORDS
+#define WORDS 254
+#endif
+
 enum Op { SUM, PROD, MIN, MAX, AVG };
 
 // The layouts of src/device/cuda/transfer.rs. Headers fill `words` from the front, addresses from the back.
@@ -14,9 +18,9 @@ struct Table {
   uint32 tiles;
   unsigned short transfers, op;
   uint64 skewed;
-  uint64 words[254];
   // If not null, host memory in which each block sets its word when its results can be read.
   volatile uint32 *done;
+  uint64 words[WORDS];
 };
 
 constexpr int DEPTH = 2;
@@ -143,6 +147,7 @@ DEVICE void run_element(const Table &table, const Header &job, uint64 at) {
 }
 
 // A tile is one block's worth of a transfer. With fewer blocks than tiles, the GPU keeps room for other kernels.
+// A single block takes the tiles in order, so that a transfer may read what an earlier one has written.
 extern "C" __global__ void __launch_bounds__(THREADS) run(const Table table) {
 #pragma unroll 1
   for (uint32 tile = blockIdx.x; tile < table.tiles; tile += gridDim.x) {
@@ -163,6 +168,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const Table table) {
 #pragma unroll 1
       for (uint32 i = threadIdx.x; i < span.edges(); i += THREADS) run_element(table, job, span.edge(i));
     }
+    if (gridDim.x == 1) __syncthreads();
   }
   if (table.done) {
     __syncthreads();

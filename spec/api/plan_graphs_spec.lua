@@ -49,6 +49,39 @@ describe('a plan that is run as CUDA graphs', function()
     assert.same({ 600, 600 }, lists.read(list, 'min'))
   end)
 
+  -- On one GPU such calls share a kernel, in which one thread reads what another wrote for the call before.
+  it('keeps the order of small calls that each shift the last result', function()
+    local COUNT, CALLS = 6000, 120
+    local function shift(list)
+      for call = 1, CALLS do
+        local from, to = call % 2 * COUNT + call, (call + 1) % 2 * COUNT + 2 * call
+        local count = call % 40 == 0 and 5000 or 31 * call
+        nccl.allReduce(
+          { list[1]:narrow(1, from, count), list[2]:narrow(1, from, count) },
+          { list[1]:narrow(1, to, count), list[2]:narrow(1, to, count) },
+          { op = call % 25 == 0 and 'max' or 'sum' }
+        )
+      end
+    end
+    local values = {}
+    for i = 1, 2 * COUNT do
+      values[i] = i
+    end
+    local planned, direct = lists.zeros(2, 2 * COUNT), lists.zeros(2, 2 * COUNT)
+    local plan = nccl.plan(function()
+      shift(planned)
+    end)
+    for run = 1, RUNS do
+      for rank = 1, 2 do
+        direct[rank]:copy(planned[rank]:copy(nccl.tensor(values):mul(run + rank):mul(2 ^ -100)))
+      end
+      plan:run()
+      shift(direct)
+      assert.same({ true, true }, { planned[1]:equal(direct[1]), planned[2]:equal(direct[2]) })
+    end
+    plan:free()
+  end)
+
   it('runs more steps than one graph or the queue of a stream holds', function()
     local list = lists.zeros(3, 256)
     local plan = nccl.plan(function()

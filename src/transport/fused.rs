@@ -2,21 +2,55 @@
 //! for all of them.
 
 use super::{GpuLaunch, Replay, transfers};
-use crate::device::cuda::transfer::Packer;
+use crate::device::cuda::transfer::{Blocks, Packer, tiles_of};
 use crate::error::Result;
 
-/// Launches all but the last kernel, which is left in the result.
+/// One block takes this many tiles in turn in less time than a graph takes from one kernel to the
+/// next.
+const CHAINED_TILES: usize = 2;
+
 #[inline]
-fn enqueue(launch: &GpuLaunch) -> Result<Packer> {
-    let mut packer = Packer::new(launch.streams()[0], launch.is_overlapped());
+fn packer_for(launch: &GpuLaunch) -> Packer {
+    let blocks = if launch.is_overlapped() {
+        Blocks::Overlapped
+    } else {
+        Blocks::All
+    };
+    Packer::new(launch.streams()[0], blocks)
+}
+
+/// Launches all but the last kernel, which is left in `packer`. That is on the launch's stream.
+#[inline]
+fn pack(launch: &GpuLaunch, packer: &mut Packer) -> Result<()> {
     // SAFETY: each address is a part of a checked call's buffer, and a `GpuLaunch` gives its stream
     // the use of those.
-    transfers::for_each(launch.calls(), |transfer| unsafe { packer.add(transfer) })?;
-    Ok(packer)
+    transfers::for_each(launch.calls(), |transfer| unsafe { packer.add(transfer) })
 }
 
 pub fn start(launch: &GpuLaunch) -> Result<()> {
-    enqueue(launch)?.flush()
+    let mut packer = packer_for(launch);
+    pack(launch, &mut packer)?;
+    packer.flush()
+}
+
+/// Starts launches of one stream, each of which may depend on those before it. Small ones that
+/// follow each other share a kernel.
+fn start_in_order(launches: &[GpuLaunch]) -> Result<()> {
+    let mut chain = Packer::new(launches[0].streams()[0], Blocks::One);
+    for launch in launches {
+        let mut tiles = 0;
+        transfers::for_each(launch.calls(), |transfer| {
+            tiles += tiles_of(transfer.borrowed());
+            Ok(())
+        })?;
+        if tiles <= CHAINED_TILES {
+            pack(launch, &mut chain)?;
+        } else {
+            chain.flush()?;
+            start(launch)?;
+        }
+    }
+    chain.flush()
 }
 
 /// # Safety
@@ -34,7 +68,7 @@ pub unsafe fn start_replay(launch: &GpuLaunch, replay: &Replay) -> Result<()> {
         graphs.set(
             replay
                 .source
-                .capture(&gpus, usize::MAX, is_overlapped, start)?,
+                .capture(&gpus, usize::MAX, is_overlapped, start_in_order)?,
         );
     }
     // SAFETY: these are the graphs of the launch's stretch.
@@ -48,5 +82,7 @@ pub fn start_and_spin(launch: &GpuLaunch) -> Result<bool> {
     if !launch.is_plain() {
         return start(launch).map(|()| false);
     }
-    enqueue(launch)?.flush_and_spin()
+    let mut packer = packer_for(launch);
+    pack(launch, &mut packer)?;
+    packer.flush_and_spin()
 }

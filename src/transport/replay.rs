@@ -45,14 +45,14 @@ pub(super) struct Source {
 }
 
 impl Source {
-    /// Makes a graph on each of `gpus` for every `steps_per_graph` steps. `enqueue` puts one step's
-    /// calls on the streams that it is given, where nothing runs.
+    /// Makes a graph on each of `gpus` for every `steps_per_graph` steps. `enqueue` gets the steps
+    /// of calls between two methods, and puts them in order on their streams, where nothing runs.
     pub fn capture(
         &self,
         gpus: &[&'static Gpu],
         steps_per_graph: usize,
         is_overlapped: bool,
-        mut enqueue: impl FnMut(&GpuLaunch) -> Result<()>,
+        mut enqueue: impl FnMut(&[GpuLaunch]) -> Result<()>,
     ) -> Result<Vec<Graph>> {
         let mut graphs = Vec::new();
         for steps in self.stretch.steps().chunks(steps_per_graph) {
@@ -61,14 +61,16 @@ impl Source {
                 captures.push(Capture::begin(gpu)?);
             }
             let streams: Vec<_> = captures.iter().map(Capture::stream).collect();
-            for step in steps {
-                match step {
-                    Step::Calls(..) => {
-                        let calls = self.stretch.calls_of(step);
-                        // SAFETY: there is a new stream on each GPU. They run nothing, so they need
-                        // no order.
-                        enqueue(&unsafe { GpuLaunch::captured(calls, &streams, is_overlapped) })?;
-                    }
+            let as_launch = |step| {
+                // SAFETY: there is a new stream on each GPU. They run nothing, so they need no
+                // order.
+                unsafe { GpuLaunch::captured(self.stretch.calls_of(step), &streams, is_overlapped) }
+            };
+            let are_calls =
+                |a: &Step, b: &Step| matches!((a, b), (Step::Calls(..), Step::Calls(..)));
+            for run in steps.chunk_by(are_calls) {
+                match &run[0] {
+                    Step::Calls(..) => enqueue(&run.iter().map(as_launch).collect::<Vec<_>>())?,
                     Step::Method(method) => {
                         let stream = self.stream_of(method.sole_device(), &streams);
                         // SAFETY: the stream is on the GPU of the method's device, and runs

@@ -68,7 +68,7 @@ case('runs a plan step by step at first, and then as one graph on each GPU', fun
   }, standin.launches())
 end)
 
-case('merges the independent calls of a plan on one GPU into one kernel, and keeps the others apart', function()
+case('merges the independent calls of a plan on one GPU into one kernel, and chains small ones that are not', function()
   local lists = {}
   for i = 1, 20 do
     lists[i] = zerosOn { 1, 5, 9 }
@@ -79,12 +79,15 @@ case('merges the independent calls of a plan on one GPU into one kernel, and kee
     end
   end))
   assert.same({ 1, 1 }, { independent.cuGraphLaunch, independent.kernels })
-  local dependent = countsOfRun(captured(function()
-    for _ = 1, 20 do
-      nccl.allReduce(lists[1])
-    end
-  end))
-  assert.same({ 1, 20 }, { dependent.cuGraphLaunch, dependent.kernels })
+  for count, kernels in pairs { [6] = 1, [2 ^ 16] = 20 } do
+    local list = zerosOn({ 1, 5, 9 }, count)
+    local dependent = countsOfRun(captured(function()
+      for _ = 1, 20 do
+        nccl.allReduce(list)
+      end
+    end))
+    assert.same({ 1, kernels }, { dependent.cuGraphLaunch, dependent.kernels })
+  end
 end, SHARED)
 
 for _, devices in ipairs { { 2, 4, 1 }, { 1, 5, 9 } } do

@@ -12,6 +12,8 @@ use crate::device::dtype::dtype_table;
 pub(super) enum Kernel {
     /// For a type with arithmetic.
     Transfer(DType),
+    /// The same with a short table.
+    ShortTransfer(DType),
     Update(DType),
     /// For a type with arithmetic.
     Pointwise(DType),
@@ -64,6 +66,9 @@ impl Kernel {
             Self::Transfer(dtype) => {
                 dtype_table!([module_for_dtype] { "transfer", Arithmetic, dtype })
             }
+            Self::ShortTransfer(dtype) => {
+                dtype_table!([module_for_dtype] { "transfer_short", Arithmetic, dtype })
+            }
             Self::Update(dtype) => dtype_table!([module_for_dtype] { "update", Storage, dtype }),
             Self::Pointwise(dtype) => {
                 dtype_table!([module_for_dtype] { "pointwise", Arithmetic, dtype })
@@ -84,6 +89,7 @@ type Function = OnceCell<Handle<sys::CUfunction>>;
 #[derive(Default)]
 pub(super) struct LoadedKernels {
     transfer: [Function; DType::COUNT],
+    short_transfer: [Function; DType::COUNT],
     update: [Function; DType::COUNT],
     pointwise: [Function; DType::COUNT],
     summarize: [Function; DType::COUNT],
@@ -97,6 +103,7 @@ impl LoadedKernels {
     pub fn get(&self, kernel: Kernel) -> &Function {
         match kernel {
             Kernel::Transfer(dtype) => &self.transfer[dtype as usize],
+            Kernel::ShortTransfer(dtype) => &self.short_transfer[dtype as usize],
             Kernel::Update(dtype) => &self.update[dtype as usize],
             Kernel::Summarize(dtype) => &self.summarize[dtype as usize],
             Kernel::Cast(dtype) => &self.cast[dtype as usize],

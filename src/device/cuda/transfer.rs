@@ -12,12 +12,17 @@ use crate::wait::spin_briefly;
 
 /// The length of the table's `words`.
 const WORDS: usize = 254;
+/// Their length in `kernels/transfer_short.cu`.
+const SHORT_WORDS: usize = 29;
 // The longest transfer fits in an empty table.
 const _: () = assert!(2 + 2 * crate::settings::MAX_DEVICES <= WORDS);
 /// Enough blocks on each multiprocessor to keep memory busy, with a quarter of its registers left
 /// for other kernels. Every multiprocessor gets as many, or another kernel's blocks would crowd
 /// onto the emptier ones.
 const OVERLAPPED_BLOCKS: usize = 3;
+/// The first bits of a header's two lists, in its second word.
+const SOURCE_LIST: u32 = 32;
+const TARGET_LIST: u32 = 48;
 /// The most blocks whose words the host watches: one cache line of them.
 const WATCHED_BLOCKS: usize = 16;
 
@@ -31,15 +36,32 @@ struct Parameters {
     /// A bit per transfer whose addresses are not all alike modulo 16. Each takes four words, so 64
     /// bits are enough.
     skewed: u64,
-    words: [u64; WORDS],
     /// Pinned memory in which each block sets a word when it is done. The kernel skips a null one.
     done: Address,
+    words: [u64; WORDS],
 }
 
-/// Packs independent transfers into as few kernel launches as it can.
+/// How many blocks share a launch's tiles.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Blocks {
+    /// One for each tile.
+    All,
+    /// Few enough to leave room on the GPU for other work.
+    Overlapped,
+    /// One, which takes the tiles in order. Only then may transfers depend on each other.
+    One,
+}
+
+/// The number of tiles in a transfer. One block takes a tile in one pass.
+#[inline]
+pub(crate) fn tiles_of(transfer: TransferRef) -> usize {
+    transfer.bytes().div_ceil(BLOCK_BYTES)
+}
+
+/// Packs transfers into as few kernel launches as it can.
 pub struct Packer {
     stream: Stream,
-    is_overlapped: bool,
+    blocks: Blocks,
     table: Parameters,
     dtype: DType,
     /// Unset while there are only copies, which fit any op.
@@ -49,20 +71,19 @@ pub struct Packer {
 }
 
 impl Packer {
-    /// Overlapped transfers leave room on the GPU for other work.
     #[inline]
-    pub fn new(stream: Stream, is_overlapped: bool) -> Self {
+    pub fn new(stream: Stream, blocks: Blocks) -> Self {
         let table = Parameters {
             tiles: 0,
             transfers: 0,
             op: 0,
             skewed: 0,
-            words: [0; WORDS],
             done: Address::NULL,
+            words: [0; WORDS],
         };
         Self {
             stream,
-            is_overlapped,
+            blocks,
             table,
             dtype: DType::U8,
             op: None,
@@ -71,10 +92,11 @@ impl Packer {
     }
 
     fn most_blocks(&self) -> Result<usize> {
-        if !self.is_overlapped {
-            return Ok(usize::MAX);
-        }
-        Ok(OVERLAPPED_BLOCKS * self.stream.gpu.multiprocessors()?)
+        Ok(match self.blocks {
+            Blocks::All => usize::MAX,
+            Blocks::Overlapped => OVERLAPPED_BLOCKS * self.stream.gpu.multiprocessors()?,
+            Blocks::One => 1,
+        })
     }
 
     /// Puts a list in the table, and gives the two bytes by which a header names it: its first word
@@ -95,7 +117,7 @@ impl Packer {
     /// order.
     pub unsafe fn add(&mut self, transfer: &Transfer) -> Result<()> {
         let transfer = transfer.borrowed();
-        if fan_out::suits(transfer) {
+        if self.blocks != Blocks::One && fan_out::suits(transfer) {
             // SAFETY: the caller keeps the addresses valid in the order of this stream.
             return unsafe { fan_out::launch(self.stream, transfer, self.most_blocks()?) };
         }
@@ -132,7 +154,8 @@ impl Packer {
         };
         let first_tile = u64::from(self.table.tiles);
         self.table.words[2 * index] = count as u64;
-        self.table.words[2 * index + 1] = first_tile | source_list << 32 | target_list << 48;
+        self.table.words[2 * index + 1] =
+            first_tile | source_list << SOURCE_LIST | target_list << TARGET_LIST;
         let alignment = targets[0].get() % 16;
         let is_skewed = sources
             .iter()
@@ -140,7 +163,7 @@ impl Packer {
             .any(|address| address.get() % 16 != alignment);
         self.table.skewed |= u64::from(is_skewed) << index;
         self.table.transfers += 1;
-        self.table.tiles += transfer.bytes().div_ceil(BLOCK_BYTES) as u32;
+        self.table.tiles += tiles_of(transfer) as u32;
         self.dtype = dtype;
         self.op = self.op.or(op);
         Ok(())
@@ -171,6 +194,21 @@ impl Packer {
         Ok(true)
     }
 
+    /// Moves the addresses up behind the headers, if all then fit in a short table.
+    fn shorten(&mut self) -> bool {
+        let header_words = 2 * usize::from(self.table.transfers);
+        let gap = self.addresses_from - header_words;
+        if WORDS - gap > SHORT_WORDS {
+            return false;
+        }
+        let words = &mut self.table.words;
+        words.copy_within(self.addresses_from.., header_words);
+        for header in words[..header_words].chunks_exact_mut(2) {
+            header[1] -= (gap as u64) << SOURCE_LIST | (gap as u64) << TARGET_LIST;
+        }
+        true
+    }
+
     /// Launches what has been added.
     pub fn flush(&mut self) -> Result<()> {
         if self.table.transfers == 0 {
@@ -178,15 +216,14 @@ impl Packer {
         }
         self.table.op = self.op.take().unwrap_or_default() as u16;
         let blocks = self.most_blocks()?.min(self.table.tiles as usize);
-        // SAFETY: the kernel takes one table, whose addresses the callers of `add` vouch for.
-        unsafe {
-            kernels::launch(
-                self.stream,
-                Kernel::Transfer(self.dtype),
-                blocks,
-                &mut [argument(&self.table)],
-            )
-        }?;
+        let kernel = if self.shorten() {
+            Kernel::ShortTransfer(self.dtype)
+        } else {
+            Kernel::Transfer(self.dtype)
+        };
+        // SAFETY: the kernel takes one table, or the front of one, whose addresses the callers of
+        // `add` vouch for.
+        unsafe { kernels::launch(self.stream, kernel, blocks, &mut [argument(&self.table)]) }?;
         self.table.tiles = 0;
         self.table.transfers = 0;
         self.table.skewed = 0;

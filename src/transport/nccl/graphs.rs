@@ -110,7 +110,7 @@ fn capture(
     // Held throughout, since an abort would wait for the graphs that are still being captured.
     let _in_use = watchdog.begin_use()?;
     let comms = &watchdog.comms;
-    let captured = source.capture(gpus, steps_per_graph, false, |step| {
+    let enqueue = |step: &GpuLaunch| {
         let _context = gpus[0].push_context()?;
         // SAFETY: `_in_use` keeps the communicators from ending.
         let state = comms.library.group(|| unsafe { comms.enqueue(step) })?;
@@ -120,6 +120,9 @@ fn capture(
             unsafe { comms.await_group("ncclGroupEnd") }?;
         }
         Ok(())
+    };
+    let captured = source.capture(gpus, steps_per_graph, false, |steps| {
+        steps.iter().try_for_each(enqueue)
     })?;
     graphs.set(captured);
     watchdog.graphs.add(graphs);

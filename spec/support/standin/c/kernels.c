@@ -1,5 +1,6 @@
 // Modules and launches. No kernel runs, but its parameters say which bytes it would use.
 #include "standin.h"
+#include <stddef.h>
 
 enum { MODULES = 256, PARTIAL_BYTES = 32 };
 
@@ -82,12 +83,11 @@ typedef struct {
 typedef struct {
   uint32_t tiles;
   uint16_t transfers, op;
-  uint64_t skewed;
+  uint64_t skewed, done;
   union {
     Header headers[127];
     uint64_t words[254];
   };
-  uint64_t done;
 } Table;
 
 static int check_transfer(const Module *module, Stream *stream, void **parameters, unsigned blocks) {
@@ -102,6 +102,13 @@ static int check_transfer(const Module *module, Stream *stream, void **parameter
       TRY(use(stream, stream->gpu, table->words[job->target_at + at], job->count * module->size, WRITE));
   }
   return SUCCESS;
+}
+
+// kernels/transfer_short.cu gets only the front of the table.
+static int check_short_transfer(const Module *module, Stream *stream, void **parameters, unsigned blocks) {
+  Table front = {0};
+  memcpy(&front, parameters[0], offsetof(Table, words[29]));
+  return check_transfer(module, stream, (void *[]){&front}, blocks);
 }
 
 // `Fan` in kernels/fan.cu.
@@ -125,12 +132,12 @@ int cuModuleLoadData(Module **module, const char *ptx) {
     Check *check;
   } KERNELS[] = {{"update", check_update}, {"cast", check_cast}, {"summarize", check_summarize},
                  {"transfer", check_transfer}, {"fan", check_fan}, {"pointwise", check_pointwise},
-                 {"index", check_index}};
+                 {"index", check_index}, {"transfer_short", check_short_transfer}};
   REQUIRE(IS_IN(current_context(), contexts, GPUS), "no primary context is current");
   REQUIRE(module_count < MODULES, "more than %d modules are loaded", MODULES);
   Module loaded = {.gpu = current_context()->gpu, .live = true, .size = 1};
   char source[32] = "";
-  sscanf(ptx, "// @generated from %31[a-z]", source);
+  sscanf(ptx, "// @generated from %31[a-z_]", source);
   for (size_t at = 0; at < sizeof KERNELS / sizeof *KERNELS; at++)
     if (!strcmp(source, KERNELS[at].source)) loaded.check = KERNELS[at].check;
   REQUIRE(loaded.check, "the stand-in has no kernel '%s'", source);
