@@ -1,4 +1,5 @@
 -- A blocking call on registered tensors, beside NCCL from C: with windows of its own, and on ordinary memory.
+local Case = require 'nccl.cli.perf.case'
 local cases = require 'bench.lib.cases'
 local job = require 'bench.lib.job'
 local random = require 'bench.lib.random'
@@ -43,3 +44,16 @@ local bytes, target = 64 * job.MiB, 'versusOrdinary' .. job.ranks
 local ordinary = cases.buffers(world, 'float32', bytes / 4)
 measure('versus-ordinary/allReduce/64MiB', target, ordinary, cases.allReduce, bytes)
 measure('versus-ordinary/allReduce-in-place/64MiB', target, ordinary, cases.allReduce, bytes, true)
+
+-- What `Buckets` do by default. NCCL has no kernel for that on windows, so the peer is our call on ordinary tensors.
+if job.wants('average/64MiB') then
+  local averaged, contenders, wrong = random('float32', job.ranks, 'avg'), {}, 0
+  for i, buffers in ipairs { registered, ordinary } do
+    local call = { collective = cases.allReduce, count = bytes / 4, data = averaged, op = 'avg', inPlace = true }
+    local case = Case.new(world, buffers, call)
+    contenders[i] = cases.ours(case, buffers == registered and 'registered' or 'ordinary')
+    wrong = wrong + cases.check(case, { contenders[i] })
+  end
+  local times = timing.compare(contenders, 1e-3, 0.06)
+  job.report { name = 'average/64MiB', times = times, ourTimes = 2, wrong = wrong, figures = { ratio = timing.ratio(times) } }
+end

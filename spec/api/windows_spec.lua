@@ -38,6 +38,34 @@ describe('a registered list on NCCL', function()
     end)
   end
 
+  for _, dtype in ipairs { 'float32', 'bfloat16', 'float16', 'float64', 'int32' } do
+    it(('has the average that ordinary %s tensors have, in place or not'):format(dtype), function()
+      local comm = nccl.createCommunicators(route.devices(3))
+      -- Only one term is not zero, so the order of the sum cannot show, and the rounding of a third does.
+      local function filled(list)
+        for rank, t in ipairs(list) do
+          t:fill(rank == 2 and 7 or 0)
+        end
+        return list
+      end
+      for _, count in ipairs { 5, MIB + 3 } do
+        local input, output = comm:zeros(count, { dtype = dtype }), comm:zeros(count, { dtype = dtype })
+        local ordinary = { input[1]:clone(), input[2]:clone(), input[3]:clone() }
+        local expected = lists.read(comm:allReduce(filled(ordinary), { op = 'avg' }), 'min')
+        comm:allReduce(filled(input), output, { op = 'avg' })
+        assert.same({ expected, { 0, 7, 0 } }, { lists.read(output, 'max'), lists.read(input, 'min') })
+        local plan = nccl.plan(function()
+          comm:allReduce(filled(input), { op = 'avg' })
+        end)
+        for _, mode in ipairs { false, true, { overlap = true } } do
+          plan:run(mode)
+          assert.same({ expected, expected }, { lists.read(input, 'min'), lists.read(input, 'max') })
+        end
+        plan:free()
+      end
+    end)
+  end
+
   it('gives its memory back', function()
     local comm = nccl.createCommunicators(route.devices(2))
     local function freeAfter(count)

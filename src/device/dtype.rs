@@ -254,6 +254,11 @@ impl DType {
         with_element!(self, E => bytes.copy_from_slice(bytemuck::bytes_of(&E::from_scalar(value))));
     }
 
+    /// The value that an element of this type holds of it.
+    pub fn round(self, value: Scalar) -> Scalar {
+        with_element!(self, E => E::from_scalar(value).to_scalar())
+    }
+
     pub fn decode(self, bytes: &[u8]) -> Scalar {
         with_element!(self, E => bytemuck::pod_read_unaligned::<E>(bytes).to_scalar())
     }

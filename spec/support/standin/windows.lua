@@ -4,6 +4,7 @@ local awaitRelease = require 'spec.support.standin.await_release'
 local nccl = require 'nccl'
 local raises = require 'spec.support.raises'
 local standin = require 'spec.support.standin.control'
+local zerosOn = require 'spec.support.standin.zeros_on'
 
 local cases, case = require('spec.support.standin.cases')()
 
@@ -256,9 +257,13 @@ case('gives NCCL no average on a window, for which it may have no kernel', funct
   local comm = nccl.createCommunicators { 1, 2 }
   local inputs, outputs = comm:zeros(6), comm:zeros(6)
   standin.launches()
-  comm:allReduce(inputs, { op = 'avg' })
+  local kernels = standin.totals().kernels
   comm:allReduce(inputs, outputs, { op = 'avg' })
-  assert.equal(4, #standin.launches())
+  comm:allReduce(zerosOn { 1, 2 }, { op = 'avg' })
+  assert.same({ 4, 2 }, { #standin.launches(), standin.totals().kernels - kernels })
+  -- In place, each rank scales its own tensor, and NCCL sums.
+  comm:allReduce(inputs, { op = 'avg' })
+  assert.same({ 2, 4 }, { #standin.launches(), standin.totals().kernels - kernels })
 end)
 
 case('runs a plan on windows, and frees them after it', function()

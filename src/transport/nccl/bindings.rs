@@ -61,7 +61,7 @@ pub struct Binding<'a> {
 }
 
 impl<'a> Binding<'a> {
-    /// For this process's rank at `index`.
+    /// For this process's rank at `index`. `op` is what is left for NCCL to do of the call's.
     ///
     /// # Safety
     /// `comm` is that rank's communicator, and lives as long as the result. The call's buffers stay
@@ -70,6 +70,7 @@ impl<'a> Binding<'a> {
     pub unsafe fn new(
         library: &'a Library,
         call: &'a Call,
+        op: Op,
         index: usize,
         comm: Comm,
         stream: nccl_sys::Stream,
@@ -81,7 +82,7 @@ impl<'a> Binding<'a> {
         let signature = call.signature();
         let (dtype, scale) = data_type(signature.dtype);
         let avoids_windows = signature.kind == Kind::AllReduce
-            && signature.op == Op::Avg
+            && op == Op::Avg
             && library.fails_to_average_windows();
         let address_of = |buffer: &Buffer| {
             if avoids_windows {
@@ -99,7 +100,7 @@ impl<'a> Binding<'a> {
             count: call.routing().largest_part() * scale,
             dtype,
             scale,
-            op: red_op(signature.op),
+            op: red_op(op),
             root: signature.root as i32,
             comm,
             stream,

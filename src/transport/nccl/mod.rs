@@ -5,6 +5,7 @@
 //! [abandoned](abandon).
 
 mod abandon;
+mod average;
 mod bindings;
 mod block;
 mod compare;

@@ -11,8 +11,9 @@ use nccl_sys::{Comm, Status, UniqueId};
 
 use super::bindings::Binding;
 use super::library::GroupState;
-use super::{Library, NcclConfig};
+use super::{Library, NcclConfig, average};
 use crate::collective::Call;
+use crate::device::Op;
 use crate::device::cuda::Gpu;
 use crate::error::Result;
 use crate::transport::GpuLaunch;
@@ -38,6 +39,8 @@ pub struct RawComms {
     holds_all_ranks: bool,
     /// `NCCL_COMM_BLOCKING=0` makes them so, whatever we ask for.
     is_non_blocking: bool,
+    /// Whether all ranks have made a window, and so take their registered tensors for windows.
+    has_windows: AtomicBool,
     has_ended: AtomicBool,
 }
 
@@ -79,6 +82,7 @@ impl RawComms {
             handles,
             gpu: gpus[0],
             is_non_blocking: matches!(outcome, Ok(GroupState::InProgress)),
+            has_windows: AtomicBool::new(false),
             has_ended: AtomicBool::new(false),
         };
         if comms.holds_all_ranks {
@@ -98,6 +102,10 @@ impl RawComms {
 
     pub fn is_non_blocking(&self) -> bool {
         self.is_non_blocking
+    }
+
+    pub fn record_window(&self) {
+        self.has_windows.store(true, Relaxed);
     }
 
     pub fn handles(&self) -> Vec<usize> {
@@ -122,11 +130,23 @@ impl RawComms {
             if call.signature().count == 0 {
                 continue;
             }
+            let scales_first = average::suits(call) && self.has_windows.load(Relaxed);
+            let op = if scales_first {
+                Op::Sum
+            } else {
+                call.signature().op
+            };
             for (index, handle) in self.handles.iter().enumerate() {
-                let stream = launch.streams()[index].handle().as_ptr();
+                let stream = launch.streams()[index];
+                if scales_first {
+                    // SAFETY: a `GpuLaunch` gives each rank's stream the use of its buffers.
+                    unsafe { average::scale(call, index, stream) }?;
+                }
+                let stream = stream.handle().as_ptr();
                 // SAFETY: the handle is this rank's and has not ended, and a `GpuLaunch` gives its
                 // streams the use of its calls' buffers.
-                unsafe { Binding::new(self.library, call, index, handle.0, stream) }.enqueue()?;
+                unsafe { Binding::new(self.library, call, op, index, handle.0, stream) }
+                    .enqueue()?;
             }
         }
         Ok(())

@@ -133,6 +133,9 @@ pub fn allocate_registered(
             continue;
         }
         if holds_for_all(register(watchdog, &blocks, kind)?)? {
+            if kind == RegistrationKind::Window {
+                watchdog.comms.record_window();
+            }
             return Ok(Some(blocks));
         }
         in_nccl(watchdog, |watchdog| {

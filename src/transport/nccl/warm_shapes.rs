@@ -13,6 +13,7 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::RangeInclusive;
 
+use super::average;
 use crate::collective::{Call, Signature};
 
 /// Past this many shapes the record starts again, which only costs time.
@@ -63,6 +64,7 @@ fn hash_shape(calls: &[Call]) -> u64 {
             // Between them, these decide which of NCCL's functions an uneven call uses.
             usize::from(call.routing().has_equal_parts()),
             usize::from(call.registered().is_any()),
+            usize::from(average::suits(call)),
         ]
         .hash(&mut hasher);
         for (buffer, _) in call.operands()[0].uses() {

@@ -30,6 +30,19 @@ return function(add)
     isAll(comm:reduceScatter(gathered), comm:size() * comm:rank())
   end)
 
+  add('a registered tensor is averaged in place, alone and through buckets', function(comm)
+    local flat, views = comm:flatten { nccl.zeros(COUNT), nccl.zeros(3) }
+    local share = comm:size() * comm:rank()
+    local function isAverage()
+      assert(flat:add(-values.rankSum(comm)):norm() < 1e-3)
+    end
+    comm:allReduce(flat:fill(share), { op = 'avg' })
+    isAverage()
+    flat:fill(share)
+    nccl.Buckets(comm, views, { bytes = 4 * COUNT }):wait()
+    isAverage()
+  end)
+
   add('the root alone may have a registered output', function(comm)
     local output = comm:zeros(comm:size() * COUNT)
     if comm:rank() ~= 2 then
