@@ -46,14 +46,17 @@ measure('versus-ordinary/allReduce/64MiB', target, ordinary, cases.allReduce, by
 measure('versus-ordinary/allReduce-in-place/64MiB', target, ordinary, cases.allReduce, bytes, true)
 
 -- What `Buckets` do by default. NCCL has no kernel for that on windows, so the peer is our call on ordinary tensors.
-if job.wants('average/64MiB') then
-  local averaged, contenders, wrong = random('float32', job.ranks, 'avg'), {}, 0
-  for i, buffers in ipairs { registered, ordinary } do
-    local call = { collective = cases.allReduce, count = bytes / 4, data = averaged, op = 'avg', inPlace = true }
-    local case = Case.new(world, buffers, call)
-    contenders[i] = cases.ours(case, buffers == registered and 'registered' or 'ordinary')
-    wrong = wrong + cases.check(case, { contenders[i] })
+for _, size in ipairs { job.MiB, bytes } do
+  local name = 'average/' .. cases.label(size)
+  if job.wants(name) then
+    local averaged, contenders, wrong = random('float32', job.ranks, 'avg'), {}, 0
+    local call = { collective = cases.allReduce, count = size / 4, data = averaged, op = 'avg', inPlace = true }
+    for i, buffers in ipairs { registered, ordinary } do
+      local case = Case.new(world, buffers, call)
+      contenders[i] = cases.ours(case, buffers == registered and 'registered' or 'ordinary')
+      wrong = wrong + cases.check(case, { contenders[i] })
+    end
+    local times = timing.compare(contenders, 1e-3, 0.06)
+    job.report { name = name, times = times, ourTimes = 2, wrong = wrong, figures = { ratio = timing.ratio(times) } }
   end
-  local times = timing.compare(contenders, 1e-3, 0.06)
-  job.report { name = 'average/64MiB', times = times, ourTimes = 2, wrong = wrong, figures = { ratio = timing.ratio(times) } }
 end

@@ -33,24 +33,30 @@ pub fn start(launch: &GpuLaunch) -> Result<()> {
     packer.flush()
 }
 
+fn is_small(launch: &GpuLaunch) -> bool {
+    let mut tiles = 0;
+    let counted = transfers::for_each(launch.calls(), |transfer| {
+        tiles += tiles_of(transfer.borrowed());
+        Ok(())
+    });
+    counted.is_ok() && tiles <= CHAINED_TILES
+}
+
 /// Starts launches of one stream, each of which may depend on those before it. Small ones that
 /// follow each other share a kernel.
 fn start_in_order(launches: &[GpuLaunch]) -> Result<()> {
-    let mut chain = Packer::new(launches[0].streams()[0], Blocks::One);
-    for launch in launches {
-        let mut tiles = 0;
-        transfers::for_each(launch.calls(), |transfer| {
-            tiles += tiles_of(transfer.borrowed());
-            Ok(())
-        })?;
-        if tiles <= CHAINED_TILES {
-            pack(launch, &mut chain)?;
-        } else {
-            chain.flush()?;
+    for chain in launches.chunk_by(|a, b| is_small(a) && is_small(b)) {
+        if let [launch] = chain {
             start(launch)?;
+            continue;
         }
+        let mut packer = Packer::new(chain[0].streams()[0], Blocks::One);
+        for launch in chain {
+            pack(launch, &mut packer)?;
+        }
+        packer.flush()?;
     }
-    chain.flush()
+    Ok(())
 }
 
 /// # Safety

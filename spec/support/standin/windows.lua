@@ -255,15 +255,21 @@ end)
 
 case('gives NCCL no average on a window, for which it may have no kernel', function()
   local comm = nccl.createCommunicators { 1, 2 }
-  local inputs, outputs = comm:zeros(6), comm:zeros(6)
+  local inputs, outputs, small = comm:zeros(MIB / 4), comm:zeros(MIB / 4), comm:zeros(6)
+  local ordinary = zerosOn({ 1, 2 }, MIB / 4)
   standin.launches()
   local kernels = standin.totals().kernels
   comm:allReduce(inputs, outputs, { op = 'avg' })
-  comm:allReduce(zerosOn { 1, 2 }, { op = 'avg' })
-  assert.same({ 4, 2 }, { #standin.launches(), standin.totals().kernels - kernels })
-  -- In place, each rank scales its own tensor, and NCCL sums.
+  comm:allReduce(ordinary, { op = 'avg' })
+  comm:allReduce(small, { op = 'avg' })
+  nccl.group(function()
+    comm:allReduce(inputs, { op = 'avg' })
+    comm:allReduce(outputs, { op = 'avg' })
+  end)
+  assert.same({ 10, 0 }, { #standin.launches(), standin.totals().kernels - kernels })
+  -- For one large call in place, each rank scales its own tensor, and NCCL sums.
   comm:allReduce(inputs, { op = 'avg' })
-  assert.same({ 2, 4 }, { #standin.launches(), standin.totals().kernels - kernels })
+  assert.same({ 2, 2 }, { #standin.launches(), standin.totals().kernels - kernels })
 end)
 
 case('runs a plan on windows, and frees them after it', function()

@@ -4,10 +4,10 @@ use std::ffi::c_void;
 
 use cudarc::driver::sys;
 
-use super::Stream;
 use super::driver::{Handle, cu, cu_get};
 use super::launch_lock::blocking_call_lock;
 use super::ptx::Kernel;
+use super::{Gpu, Stream};
 use crate::error::Result;
 
 /// `THREADS` in the kernels.
@@ -29,6 +29,18 @@ fn load(kernel: Kernel) -> Result<Handle<sys::CUfunction>> {
     function.map(Handle)
 }
 
+/// Needs the GPU's context to be current.
+#[cold]
+fn load_for(gpu: &Gpu, kernel: Kernel) -> Result<&Handle<sys::CUfunction>> {
+    // Loading a module waits for the whole GPU.
+    let _no_launches = blocking_call_lock();
+    let load_once = |kernel| gpu.kernels.get(kernel).get_or_try_init(|| load(kernel));
+    if let Some(twin) = kernel.twin() {
+        load_once(twin)?;
+    }
+    load_once(kernel)
+}
+
 /// The address of a kernel argument.
 pub fn argument<T>(value: &T) -> *mut c_void {
     std::ptr::from_ref(value).cast_mut().cast()
@@ -44,14 +56,10 @@ pub unsafe fn launch(
     arguments: &mut [*mut c_void],
 ) -> Result<()> {
     let _context = stream.gpu.enter()?;
-    let cell = stream.gpu.kernels.get(kernel);
-    // Loading a module waits for the whole GPU.
-    let _no_launches = if cell.get().is_none() {
-        blocking_call_lock()
-    } else {
-        None
+    let function = match stream.gpu.kernels.get(kernel).get() {
+        Some(function) => function,
+        None => load_for(stream.gpu, kernel)?,
     };
-    let function = cell.get_or_try_init(|| load(kernel))?;
     // SAFETY: the function is of this context, and the caller has matched the arguments to it.
     unsafe {
         cu!(cuLaunchKernel(

@@ -59,6 +59,16 @@ macro_rules! module_for_dtype {
 }
 
 impl Kernel {
+    /// The kernel that is loaded with it, so that after a type's first collective none waits for a
+    /// load.
+    pub fn twin(self) -> Option<Self> {
+        match self {
+            Self::Transfer(dtype) => Some(Self::ShortTransfer(dtype)),
+            Self::ShortTransfer(dtype) => Some(Self::Transfer(dtype)),
+            _ => None,
+        }
+    }
+
     /// It ends with a NUL.
     #[inline(never)]
     pub fn ptx(self) -> &'static str {

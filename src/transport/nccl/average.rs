@@ -2,28 +2,41 @@
 //!
 //! NCCL's kernels for windows cannot average in an allReduce. Its others multiply each input by
 //! 1/n, rounded to the type, and then add. Doing that first step ourselves gives the same terms,
-//! and leaves NCCL a sum, which is twice as fast on a window.
+//! and leaves NCCL a sum, for which it has those kernels.
 
 use crate::collective::{Call, Kind};
 use crate::device::cuda::{Stream, elementwise};
 use crate::device::{DType, Op, Scalar, Update};
 use crate::error::Result;
+use crate::memory::Buffer;
 
-/// Whether the call gains from it, if its registered tensors are windows. It must be in place,
-/// since the scaling changes the input. Ranks agree on that, as on all places in those tensors.
+/// In a smaller call the scaling's launch costs more than the window saves.
+const LEAST_BYTES: usize = 1 << 20;
+
+/// Whether the collective of a launch gains from it, if its registered tensors are windows. All
+/// ranks get one answer, since they agree on their collectives and on places in those tensors.
+///
+/// It must be the launch's only collective. A scaling for each call of a group would break the
+/// bounds that keep the driver's queue from filling, which count launches.
 #[inline]
-pub fn suits(call: &Call) -> bool {
+pub fn suits(calls: &[Call]) -> bool {
+    let mut collectives = calls.iter().filter(|call| !call.kind().is_point_to_point());
+    let (Some(call), None) = (collectives.next(), collectives.next()) else {
+        return false;
+    };
     let signature = call.signature();
     let operands = &call.operands()[0];
     signature.op == Op::Avg
         && signature.kind == Kind::AllReduce
         // The types that NCCL sums on windows.
         && matches!(signature.dtype, DType::F32 | DType::F16 | DType::BF16)
+        && signature.count * signature.dtype.size() >= LEAST_BYTES
         && call.registered().is_any()
-        && (operands.input().zip(operands.output())).is_some_and(|(input, output)| input.overlaps(output))
+        // The scaling changes the input.
+        && operands.input().map(Buffer::address) == operands.output().map(Buffer::address)
 }
 
-/// Scales the buffer of this process's rank at `index`, for a call that [`suits`] and is not empty.
+/// Scales the buffer of this process's rank at `index`, for a collective that [`suits`].
 ///
 /// # Safety
 /// `stream` is on that rank's GPU, and has the use of its buffer.

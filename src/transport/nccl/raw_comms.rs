@@ -126,11 +126,12 @@ impl RawComms {
         let calls = launch.calls().iter();
         let is_point_to_point = |call: &&Call| call.kind().is_point_to_point();
         let collectives = calls.clone().filter(|call| !is_point_to_point(call));
+        let averages_on_window = self.has_windows.load(Relaxed) && average::suits(launch.calls());
         for call in collectives.chain(calls.filter(is_point_to_point)) {
             if call.signature().count == 0 {
                 continue;
             }
-            let scales_first = average::suits(call) && self.has_windows.load(Relaxed);
+            let scales_first = averages_on_window && !is_point_to_point(&call);
             let op = if scales_first {
                 Op::Sum
             } else {

@@ -45,6 +45,7 @@ impl WarmShapes {
 
 fn hash_shape(calls: &[Call]) -> u64 {
     let mut hasher = DefaultHasher::new();
+    average::suits(calls).hash(&mut hasher);
     for call in calls {
         let Signature {
             kind,
@@ -64,7 +65,6 @@ fn hash_shape(calls: &[Call]) -> u64 {
             // Between them, these decide which of NCCL's functions an uneven call uses.
             usize::from(call.routing().has_equal_parts()),
             usize::from(call.registered().is_any()),
-            usize::from(average::suits(call)),
         ]
         .hash(&mut hasher);
         for (buffer, _) in call.operands()[0].uses() {

@@ -31,15 +31,15 @@ return function(add)
   end)
 
   add('a registered tensor is averaged in place, alone and through buckets', function(comm)
-    local flat, views = comm:flatten { nccl.zeros(COUNT), nccl.zeros(3) }
+    local flat, views = comm:flatten { nccl.zeros(3), nccl.zeros(2 ^ 18) }
     local share = comm:size() * comm:rank()
     local function isAverage()
-      assert(flat:add(-values.rankSum(comm)):norm() < 1e-3)
+      assert(flat:add(-values.rankSum(comm)):norm() < 0.01)
     end
     comm:allReduce(flat:fill(share), { op = 'avg' })
     isAverage()
     flat:fill(share)
-    nccl.Buckets(comm, views, { bytes = 4 * COUNT }):wait()
+    nccl.Buckets(comm, views, { bytes = 2 ^ 20 }):wait()
     isAverage()
   end)
 
