@@ -426,6 +426,30 @@ describe('in 500 MB of address space', function()
   end)
 end)
 
+describe("with room for a thread's stack and little more", function()
+  for name, call in pairs {
+    ['a large loop'] = 'list[1].fill, list[1], 1',
+    ['an overlapped call'] = 'nccl.allReduce, list, { overlap = true }',
+  } do
+    it(name .. ' gives its result or an error #native', function()
+      local source = [[
+        local nccl = require 'nccl'
+        local list = { nccl.empty(2 ^ 20), nccl.empty(2 ^ 20) }
+        nccl.createCommunicators(2)
+        local used = require('spec.support.shell').read('/proc/self/status'):match('VmSize:%%s*(%%d+) kB')
+        os.execute(('prlimit --pid $PPID --as=%%.0f'):format((used + %d) * 1024))
+        local ok, message = pcall(%s)
+        nccl.synchronizeAll()
+        require('nccl.core').sleep(0.01)
+        print(ok or nccl.errorKind(message) ~= nil)
+      ]]
+      for kibibytes = 2048, 2088, 4 do
+        assert.equal('true', child.output(source:format(kibibytes, call), { cpu = true }))
+      end
+    end)
+  end
+end)
+
 describe('a loop of async calls that never waits', function()
   it('stays bounded in memory #slow', function()
     local source = [[

@@ -33,7 +33,7 @@ fn pool() -> Option<&'static ThreadPool> {
     let builder = || {
         ThreadPoolBuilder::new()
             .num_threads(thread_count() - 1)
-            .thread_name(|_| "nccl-loop".into())
+            .spawn_handler(|thread| crate::threads::start("nccl-loop", || thread.run()).map(drop))
     };
     let (origin, pool) = POOL.get_or_init(|| (OriginProcess::default(), builder().build().ok()));
     if origin.is_inherited() {
