@@ -13,12 +13,13 @@ use crate::monitor::TICK;
 use crate::threads;
 use crate::wait::{self, Awaited};
 
-/// By this age a call has done its own setting up, and only waits for its peers on a socket.
+/// So long after it is given up, a call has done its own setting up, and only waits for its peers
+/// on a socket. Its age says nothing: on a busy GPU, loading NCCL's kernels takes many seconds.
 const SETTLED: Duration = Duration::from_secs(3);
 
 struct Abandoned {
     thread: JoinHandle<()>,
-    started: Instant,
+    since: Instant,
     /// A forked child has none of its parent's threads.
     origin: OriginProcess,
 }
@@ -31,12 +32,12 @@ extern "C" fn let_settle() {
     let abandoned = std::mem::take(&mut *ABANDONED.lock());
     for Abandoned {
         thread,
-        started,
+        since,
         origin,
     } in abandoned
     {
         if !origin.is_inherited() {
-            wait::at_most(SETTLED.saturating_sub(started.elapsed()), || {
+            wait::at_most(SETTLED.saturating_sub(since.elapsed()), || {
                 thread.is_finished()
             });
         }
@@ -49,7 +50,6 @@ pub fn run_abandonably<T: Send + 'static>(
     task: impl FnOnce() -> Result<T> + Send + 'static,
     check: impl FnMut(Duration) -> Result<()>,
 ) -> Result<T> {
-    let started = Instant::now();
     let (sender, receiver) = channel();
     let thread = threads::spawn("nccl-connect", move || {
         // If the task has been given up, its result is dropped here.
@@ -67,7 +67,7 @@ pub fn run_abandonably<T: Send + 'static>(
         Err(error) => {
             ABANDONED.lock().push(Abandoned {
                 thread,
-                started,
+                since: Instant::now(),
                 origin: OriginProcess::default(),
             });
             // SAFETY: the module is never unloaded. Registered anew each time, this runs before
