@@ -2,6 +2,7 @@
 local assert = require 'luassert'
 local nccl = require 'nccl'
 local raises = require 'spec.support.raises'
+local shell = require 'spec.support.shell'
 local standin = require 'spec.support.standin.control'
 
 local cases, case = require('spec.support.standin.cases')()
@@ -18,6 +19,17 @@ case('saves, loads and reads GPU tensors through one block of pinned memory', fu
   os.remove(path)
   assert.same({ 1, 6 }, { standin.state().pinned - blocks, standin.totals().pinnedCopies - copies })
   assert.is_true(loaded:bytes() == BYTES and slice:bytes() == BYTES:sub(2))
+end)
+
+case('names a file that is cut off in the middle of a long read onto a GPU', function()
+  local path = os.tmpname()
+  nccl.save(path, { t = nccl.fromBytes(BYTES, { dtype = 'uint8' }) })
+  local file = nccl.open(path)
+  shell.output { 'truncate', '--size=3000000', path }
+  os.remove(path)
+  raises(function()
+    file:read('t')
+  end, 'io', 'cut off')
 end)
 
 case('saves and loads GPU tensors when no memory can be pinned', function()

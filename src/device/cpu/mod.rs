@@ -9,5 +9,5 @@ mod threads;
 pub mod transfer;
 mod usage;
 
-pub use threads::thread_count;
+pub use threads::{spread, thread_count};
 pub use usage::usage;

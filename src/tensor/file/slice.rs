@@ -4,6 +4,9 @@ use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 
+use parking_lot::Mutex;
+
+use crate::device::cpu;
 use crate::error::Result;
 use crate::refuse;
 use crate::tensor::Shape;
@@ -12,6 +15,9 @@ use crate::tensor::Shape;
 const SHORT_GAP_BYTES: usize = 4 << 10;
 /// How much is read at once where gaps are short.
 const READ_AHEAD_BYTES: usize = 64 << 10;
+/// What one thread takes of a long read. One core copies from the page cache at a tenth of the
+/// speed of a GPU's link.
+const PIECE_BYTES: usize = 512 << 10;
 
 /// `count` positions of `dimension`, from `first`.
 #[derive(Clone, Copy)]
@@ -108,9 +114,30 @@ struct Cursor<'a> {
     position: u64,
 }
 
+impl Cursor<'_> {
+    /// Fills all of `bytes`, on several threads.
+    fn read_in_pieces(&self, bytes: &mut [u8]) -> io::Result<usize> {
+        let length = bytes.len();
+        let pieces = Mutex::new(bytes.chunks_mut(PIECE_BYTES).enumerate());
+        let outcome = Mutex::new(Ok(length));
+        cpu::spread(length.div_ceil(PIECE_BYTES), 2 * length, &|_| {
+            let (index, piece) = pieces.lock().next().expect("a piece for each task");
+            let position = self.position + (index * PIECE_BYTES) as u64;
+            if let Err(cause) = (Cursor { position, ..*self }).read_exact(piece) {
+                *outcome.lock() = Err(cause);
+            }
+        });
+        outcome.into_inner()
+    }
+}
+
 impl Read for Cursor<'_> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        let count = self.file.read_at(bytes, self.position)?;
+        let count = if bytes.len() > PIECE_BYTES {
+            self.read_in_pieces(bytes)?
+        } else {
+            self.file.read_at(bytes, self.position)?
+        };
         if count == 0 && !bytes.is_empty() {
             return Err(io::Error::other("it has been cut off since it was opened"));
         }
