@@ -15,32 +15,37 @@ struct Job {
   uint64 listed[THREADS];
 };
 
-// Threads take consecutive units of the packed tensor. `Count` holds the position of any of them.
+// Threads take consecutive units of the packed tensor. `Count` holds the position of any of them, with room for one
+// more pass of the grid.
 template <class Unit, class Count>
 DEVICE void move(Unit *whole, Unit *packed, const uint64 *indices, uint64 size, Count count, Count width, Count total,
                  bool unpacks) {
-  const Count first = (Count)blockIdx.x * (THREADS * DEPTH) + threadIdx.x;
-  Unit *targets[DEPTH];
-  Unit values[DEPTH];
+  constexpr Count TILE = THREADS * DEPTH;
+#pragma unroll 1
+  for (Count first = blockIdx.x * TILE + threadIdx.x; first < total; first += gridDim.x * TILE) {
+    Unit *targets[DEPTH];
+    Unit values[DEPTH];
 #pragma unroll
-  for (int d = 0; d < DEPTH; d++) {
-    const Count at = first + d * THREADS;
-    targets[d] = nullptr;
-    if (at >= total) continue;
-    const Count run = at / width, slab = run / count;
-    // An index of 0 wraps, and so is passed over.
-    const uint64 index = indices[run - slab * count] - 1;
-    if (index >= size) continue;
-    Unit *place = whole + (slab * size + index) * width + (at - run * width);
-    values[d] = *(unpacks ? packed + at : place);
-    targets[d] = unpacks ? place : packed + at;
+    for (int d = 0; d < DEPTH; d++) {
+      const Count at = first + d * THREADS;
+      targets[d] = nullptr;
+      if (at >= total) continue;
+      const Count run = at / width, slab = run / count;
+      // An index of 0 wraps, and so is passed over.
+      const uint64 index = indices[run - slab * count] - 1;
+      if (index >= size) continue;
+      Unit *place = whole + (slab * size + index) * width + (at - run * width);
+      values[d] = *(unpacks ? packed + at : place);
+      targets[d] = unpacks ? place : packed + at;
+    }
+#pragma unroll
+    for (int d = 0; d < DEPTH; d++)
+      if (targets[d]) *targets[d] = values[d];
   }
-#pragma unroll
-  for (int d = 0; d < DEPTH; d++)
-    if (targets[d]) *targets[d] = values[d];
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) run(const Job job) {
+// Five blocks on a multiprocessor keep enough small loads in flight.
+extern "C" __global__ void __launch_bounds__(THREADS, 5) run(const Job job) {
   // A warp's reads of different parameters go one after another, so the block reads each only once.
   __shared__ uint64 listed[THREADS];
   const uint64 *indices = job.indices;

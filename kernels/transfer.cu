@@ -151,8 +151,9 @@ DEVICE void run_element(const Table &table, const Header &job, uint64 at) {
 extern "C" __global__ void __launch_bounds__(THREADS) run(const Table table) {
 #pragma unroll 1
   for (uint32 tile = blockIdx.x; tile < table.tiles; tile += gridDim.x) {
-    uint32 index = 0;
-    for (uint32 end = table.transfers; end - index > 1;) {
+    // Every transfer has a tile, which leaves nothing to search if none has more.
+    uint32 index = tile - min(tile, table.tiles - table.transfers);
+    for (uint32 end = min((uint32)table.transfers, tile + 1); end - index > 1;) {
       uint32 middle = (index + end) / 2;
       if ((uint32)table.words[2 * middle + 1] <= tile) index = middle;
       else end = middle;

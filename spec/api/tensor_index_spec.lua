@@ -82,6 +82,18 @@ describeOnDevices('index and indexCopy', function(make, device)
     check(device, 'float64', { 17000, 2 }, 2, { 2 }, 0)
   end)
 
+  it('move more elements than one pass of a GPU takes', function()
+    local rows, reversed = 20011, {}
+    for i = 1, 255 do
+      reversed[i] = 256 - i
+    end
+    local row = data.bytes('uint8', 255, 1)
+    local whole = nccl.fromBytes(row:rep(rows), { dtype = 'uint8', device = device }):view(rows, 255)
+    local packed = whole:index(2, reversed)
+    assert.is_true(packed:bytes() == row:reverse():rep(rows))
+    assert.is_true(whole:zero():indexCopy(2, reversed, packed):bytes() == row:rep(rows))
+  end)
+
   it('take indices of any integer type from any device', function()
     for i, dtype in ipairs { 'int8', 'uint8', 'int16', 'uint16', 'int32', 'uint32', 'int64', 'uint64' } do
       check(device, 'int32', { 4, 2 }, 1, { 4, 2 }, 0, nccl.tensor({ 4, 2 }, { dtype = dtype, device = i % 3 }))

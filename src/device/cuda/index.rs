@@ -11,6 +11,9 @@ use crate::error::Result;
 pub const MAX_LISTED: usize = THREADS;
 /// `THREADS * DEPTH` in `kernels/index.cu`.
 const BLOCK_UNITS: usize = THREADS * 4;
+/// Each block first reads the listed indices, which takes as long as moving a tile of small units.
+/// So a large tensor gets only enough blocks to even out the multiprocessors' work.
+const BLOCKS_PER_MULTIPROCESSOR: usize = 32;
 const MAX_UNIT_BYTES: usize = 16;
 
 pub enum Indices<'a> {
@@ -64,7 +67,8 @@ pub unsafe fn launch(
         Indices::Listed(list) => job.listed[..packing.index_count].copy_from_slice(list),
         Indices::At(address) => job.indices = address,
     }
-    let blocks = job.total.div_ceil(BLOCK_UNITS);
+    let most_blocks = BLOCKS_PER_MULTIPROCESSOR * stream.gpu.multiprocessors()?;
+    let blocks = most_blocks.min(job.total.div_ceil(BLOCK_UNITS));
     // SAFETY: the kernel takes one job, whose addresses the caller vouches for.
     unsafe { kernels::launch(stream, Kernel::Index, blocks, &mut [argument(&job)]) }
 }

@@ -47,7 +47,7 @@ typedef struct {
 static int check_index(const Module *module, Stream *stream, void **parameters, unsigned blocks) {
   (void)module;
   const IndexJob *job = parameters[0];
-  REQUIRE(blocks == (job->total + 1023) / 1024, "%u blocks do not cover the units", blocks);
+  REQUIRE(blocks <= (job->total + 1023) / 1024, "one of %u blocks has no units", blocks);
   REQUIRE((job->whole | job->packed) % job->unit_bytes == 0, "a unit is not aligned");
   REQUIRE(job->indices || job->count <= 256, "the indices are not listed");
   if (job->indices) TRY(use(stream, stream->gpu, job->indices, job->count * sizeof(uint64_t), READ));
