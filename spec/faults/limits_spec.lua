@@ -434,17 +434,20 @@ describe("with room for a thread's stack and little more", function()
     it(name .. ' gives its result or an error #native', function()
       local source = [[
         local nccl = require 'nccl'
-        local list = { nccl.empty(2 ^ 20), nccl.empty(2 ^ 20) }
+        local list = { nccl.empty(2 ^ 20), nccl.empty(2 ^ 20, { device = 2 }) }
         nccl.createCommunicators(2)
         local used = require('spec.support.shell').read('/proc/self/status'):match('VmSize:%%s*(%%d+) kB')
         os.execute(('prlimit --pid $PPID --as=%%.0f'):format((used + %d) * 1024))
         local ok, message = pcall(%s)
         nccl.synchronizeAll()
         require('nccl.core').sleep(0.01)
-        print(ok or nccl.errorKind(message) ~= nil)
+        print(ok or nccl.errorKind(message) == 'out of memory' or message)
       ]]
-      for kibibytes = 2048, 2088, 4 do
-        assert.equal('true', child.output(source:format(kibibytes, call), { cpu = true }))
+      -- The first is a stack, and the second what the module asks for before it starts a thread.
+      for _, least in ipairs { 2048, 3072 } do
+        for kibibytes = least, least + 32, 4 do
+          assert.equal('true', child.output(source:format(kibibytes, call), { cpu = true }))
+        end
       end
     end)
   end

@@ -13,13 +13,15 @@ use crate::monitor::TICK;
 use crate::threads;
 use crate::wait::{self, Awaited};
 
-/// So long after it is given up, a call has done its own setting up, and only waits for its peers
-/// on a socket. Its age says nothing: on a busy GPU, loading NCCL's kernels takes many seconds.
+/// By this age a call has usually done its own setting up, and only waits for its peers on a socket.
 const SETTLED: Duration = Duration::from_secs(3);
+/// On a busy GPU that takes longer, so a call of any age gets this long after it is given up. It is
+/// within the time that our launcher leaves a rank.
+const LAST_CHANCE: Duration = Duration::from_secs(2);
 
 struct Abandoned {
     thread: JoinHandle<()>,
-    since: Instant,
+    settled_at: Instant,
     /// A forked child has none of its parent's threads.
     origin: OriginProcess,
 }
@@ -32,12 +34,14 @@ extern "C" fn let_settle() {
     let abandoned = std::mem::take(&mut *ABANDONED.lock());
     for Abandoned {
         thread,
-        since,
+        settled_at,
         origin,
     } in abandoned
     {
         if !origin.is_inherited() {
-            wait::at_most(SETTLED.saturating_sub(since.elapsed()), || {
+            // SAFETY: null means every stream. A launcher may end the process during the wait.
+            unsafe { libc::fflush(std::ptr::null_mut()) };
+            wait::at_most(settled_at.saturating_duration_since(Instant::now()), || {
                 thread.is_finished()
             });
         }
@@ -50,6 +54,7 @@ pub fn run_abandonably<T: Send + 'static>(
     task: impl FnOnce() -> Result<T> + Send + 'static,
     check: impl FnMut(Duration) -> Result<()>,
 ) -> Result<T> {
+    let started = Instant::now();
     let (sender, receiver) = channel();
     let thread = threads::spawn("nccl-connect", move || {
         // If the task has been given up, its result is dropped here.
@@ -67,7 +72,7 @@ pub fn run_abandonably<T: Send + 'static>(
         Err(error) => {
             ABANDONED.lock().push(Abandoned {
                 thread,
-                since: Instant::now(),
+                settled_at: (started + SETTLED).max(Instant::now() + LAST_CHANCE),
                 origin: OriginProcess::default(),
             });
             // SAFETY: the module is never unloaded. Registered anew each time, this runs before
