@@ -71,6 +71,7 @@ describeOnDevices('index and indexCopy', function(make, device)
     for _, count in ipairs { 256, 257, 3000 } do
       local indices = scattered(count, 1009)
       check(device, 'int16', { 2, 1009, 3 }, 2, indices, 1)
+      check(device, 'int32', { 11, 1009, 2 }, 2, indices, 1)
       check(device, 'float32', { 3, 1009 }, 2, indices, 0, make(indices, 'int64'))
     end
     check(device, 'uint8', { 20000 }, 1, { 19999, 4, 19999 }, 0)
@@ -82,16 +83,19 @@ describeOnDevices('index and indexCopy', function(make, device)
     check(device, 'float64', { 17000, 2 }, 2, { 2 }, 0)
   end)
 
-  it('move more elements than one pass of a GPU takes', function()
-    local rows, reversed = 20011, {}
-    for i = 1, 255 do
-      reversed[i] = 256 - i
-    end
+  it('move more elements than one pass of a GPU takes, in many slabs and in one', function()
+    local rows, reversed, runs = 20011, {}, {}
     local row = data.bytes('uint8', 255, 1)
-    local whole = nccl.fromBytes(row:rep(rows), { dtype = 'uint8', device = device }):view(rows, 255)
-    local packed = whole:index(2, reversed)
-    assert.is_true(packed:bytes() == row:reverse():rep(rows))
-    assert.is_true(whole:zero():indexCopy(2, reversed, packed):bytes() == row:rep(rows))
+    for i = 1, 255 do
+      reversed[i], runs[i] = 256 - i, row:sub(i, i):rep(rows)
+    end
+    for dimension, bytes in ipairs { table.concat(runs), row:rep(rows) } do
+      local whole = nccl.fromBytes(bytes, { dtype = 'uint8', device = device })
+      whole = dimension == 1 and whole:view(255, rows) or whole:view(rows, 255)
+      local packed = whole:index(dimension, reversed)
+      assert.is_true(packed:bytes() == bytes:reverse())
+      assert.is_true(whole:zero():indexCopy(dimension, reversed, packed):bytes() == bytes)
+    end
   end)
 
   it('take indices of any integer type from any device', function()

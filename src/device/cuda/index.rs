@@ -9,8 +9,8 @@ use crate::error::Result;
 
 /// So many indices go among the kernel's parameters, which takes no allocation and no wait.
 pub const MAX_LISTED: usize = THREADS;
-/// `THREADS * DEPTH` in `kernels/index.cu`.
-const BLOCK_UNITS: usize = THREADS * 4;
+/// `DEPTH` in `kernels/index.cu`: the units that a thread has in flight.
+const DEPTH: usize = 4;
 /// Each block first reads the listed indices, which takes as long as moving a tile of small units.
 /// So a large tensor gets only enough blocks to even out the multiprocessors' work.
 const BLOCKS_PER_MULTIPROCESSOR: usize = 32;
@@ -28,13 +28,29 @@ struct Job {
     whole: Address,
     packed: Address,
     indices: Address,
+    slabs: usize,
     size: usize,
     count: usize,
     width: usize,
-    total: usize,
+    abreast: usize,
     unit_bytes: u32,
     unpacks: u32,
     listed: [u64; MAX_LISTED],
+    positions: [u8; MAX_LISTED],
+}
+
+impl Job {
+    /// An unpacking sweep gets them sorted, so that neighbouring threads write neighbouring bytes.
+    /// Scattered reads cost far less than scattered writes.
+    fn list(&mut self, indices: &[u64]) {
+        let positions = &mut self.positions[..indices.len()];
+        if self.abreast > 0 && self.unpacks == 1 {
+            positions.sort_unstable_by_key(|&position| indices[usize::from(position)]);
+        }
+        for (listed, &mut position) in self.listed.iter_mut().zip(positions) {
+            *listed = indices[usize::from(position)];
+        }
+    }
 }
 
 /// # Safety
@@ -51,24 +67,35 @@ pub unsafe fn launch(
     // The widest load for which every run of both tensors is aligned.
     let low_bits = whole.get() | packed.get() | packing.run_bytes | MAX_UNIT_BYTES;
     let unit_bytes = 1 << low_bits.trailing_zeros();
+    let width = packing.run_bytes / unit_bytes;
+    let slab_units = packing.index_count * width;
+    let most_blocks = BLOCKS_PER_MULTIPROCESSOR * stream.gpu.multiprocessors()?;
+    let abreast = (most_blocks * THREADS)
+        .div_ceil(slab_units)
+        .min(packing.slabs / DEPTH);
+    let blocks = if abreast > 0 {
+        (abreast * slab_units).div_ceil(THREADS)
+    } else {
+        most_blocks.min((packing.slabs * slab_units).div_ceil(THREADS * DEPTH))
+    };
     let mut job = Job {
         whole,
         packed,
         indices: Address::NULL,
+        slabs: packing.slabs,
         size: packing.size,
         count: packing.index_count,
-        width: packing.run_bytes / unit_bytes,
-        total: packing.packed_bytes() / unit_bytes,
+        width,
+        abreast,
         unit_bytes: unit_bytes as u32,
         unpacks: u32::from(packing.direction == Direction::Unpack),
         listed: [0; MAX_LISTED],
+        positions: std::array::from_fn(|position| position as u8),
     };
     match indices {
-        Indices::Listed(list) => job.listed[..packing.index_count].copy_from_slice(list),
+        Indices::Listed(list) => job.list(list),
         Indices::At(address) => job.indices = address,
     }
-    let most_blocks = BLOCKS_PER_MULTIPROCESSOR * stream.gpu.multiprocessors()?;
-    let blocks = most_blocks.min(job.total.div_ceil(BLOCK_UNITS));
     // SAFETY: the kernel takes one job, whose addresses the caller vouches for.
     unsafe { kernels::launch(stream, Kernel::Index, blocks, &mut [argument(&job)]) }
 }

@@ -39,19 +39,23 @@ static int check_pointwise(const Module *module, Stream *stream, void **paramete
 
 // `Job` in kernels/index.cu.
 typedef struct {
-  uint64_t whole, packed, indices, size, count, width, total;
+  uint64_t whole, packed, indices, slabs, size, count, width, abreast;
   uint32_t unit_bytes, unpacks;
   uint64_t listed[256];
+  uint8_t positions[256];
 } IndexJob;
 
 static int check_index(const Module *module, Stream *stream, void **parameters, unsigned blocks) {
   (void)module;
   const IndexJob *job = parameters[0];
-  REQUIRE(blocks <= (job->total + 1023) / 1024, "one of %u blocks has no units", blocks);
+  uint64_t slab_units = job->count * job->width, total = job->slabs * slab_units;
+  REQUIRE(job->abreast <= job->slabs, "more slabs are abreast than there are");
+  REQUIRE(job->abreast ? blocks == (job->abreast * slab_units + 255) / 256 : blocks <= (total + 1023) / 1024,
+          "%u blocks do not suit the units", blocks);
   REQUIRE((job->whole | job->packed) % job->unit_bytes == 0, "a unit is not aligned");
   REQUIRE(job->indices || job->count <= 256, "the indices are not listed");
   if (job->indices) TRY(use(stream, stream->gpu, job->indices, job->count * sizeof(uint64_t), READ));
-  size_t bytes = job->total * job->unit_bytes;
+  size_t bytes = total * job->unit_bytes;
   TRY(use(stream, stream->gpu, job->whole, bytes / job->count * job->size, job->unpacks ? WRITE : READ));
   return use(stream, stream->gpu, job->packed, bytes, job->unpacks ? READ : WRITE);
 }
