@@ -58,13 +58,9 @@ impl StreamQueue {
         let outcome = contain_panic(|| {
             // SAFETY: the streams are waited for, or else `fail_all` puts later work behind them.
             let for_transport = unsafe { launch.for_transport() };
-            if launch.is_timed() {
-                GpuTransport::start_all(std::iter::once((&self.transport, for_transport)))?;
-                launch.stop_timing();
-                self.transport.wait(&for_transport)?;
-            } else {
-                self.transport.run(&for_transport)?;
-            }
+            let waited = self.transport.run(&for_transport);
+            launch.stop_timing_after_wait();
+            waited?;
             launch.complete()
         });
         if let Err(error) = outcome {

@@ -74,7 +74,8 @@ for _, route in ipairs { { 'nccl', { 2, 4 } }, { 'shared-gpu', { 1, 5 } } } do
     end
     assert.equal(11, count)
     assert.is_true(standin.calls().cuGraphLaunch >= 3)
-    assert.equal(2 * #slices, standin.calls().cuEventElapsedTime)
+    -- The blocking call and the blocking graph have one timestamp, and the other launches two.
+    assert.equal(2 * #slices - 2, standin.calls().cuEventElapsedTime)
   end
   case('traces calls and graphs in every mode on ' .. transport, everyMode, SHARED)
 end

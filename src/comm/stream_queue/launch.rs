@@ -165,16 +165,19 @@ impl<'a> Launch<'a> {
         *self.timing.get_mut() = timing;
     }
 
-    #[inline]
-    pub fn is_timed(&self) -> bool {
-        self.timing.borrow().is_some()
-    }
-
-    /// For when the transport has queued all of it.
+    /// For when the transport has queued all of a launch that is not waited for.
     #[inline]
     pub fn stop_timing(&self) {
         if let Some(timing) = self.timing.take() {
             timing.stop();
+        }
+    }
+
+    /// For when the wait for a blocking launch has ended, well or not.
+    #[inline]
+    pub fn stop_timing_after_wait(&self) {
+        if let Some(timing) = self.timing.take() {
+            timing.stop_after_wait();
         }
     }
 

@@ -34,11 +34,13 @@ impl StreamQueue {
             let for_transport = unsafe { launch.for_transport() };
             // SAFETY: the batch is the replay's stretch, so its uses include those of the methods.
             unsafe { self.transport.start_replay(&for_transport, replay) }?;
-            launch.stop_timing();
             if mode != Mode::Blocking {
+                launch.stop_timing();
                 return launch.leave_fence(fences);
             }
-            self.transport.wait(&for_transport)?;
+            let waited = self.transport.wait(&for_transport);
+            launch.stop_timing_after_wait();
+            waited?;
             launch.complete()
         });
         if let Err(error) = outcome {

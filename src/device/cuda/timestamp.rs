@@ -54,7 +54,7 @@ impl Timestamp {
     }
 
     /// In nanoseconds, and below 0 if `other` is the later. Both are done, and of one GPU.
-    fn since(&self, other: &Self) -> Result<i64> {
+    pub fn since(&self, other: &Self) -> Result<i64> {
         let _context = self.gpu.enter()?;
         // SAFETY: both events are valid until dropped, and the call only writes its result.
         let milliseconds: f32 = unsafe { cu_get!(cuEventElapsedTime(other.raw.0, self.raw.0)) }?;
@@ -97,8 +97,8 @@ impl DeviceClock {
         std::ptr::eq(self.stream.gpu, timestamp.gpu)
     }
 
-    /// The host's times of two timestamps that are done. `None` while it has no anchor.
-    pub fn read(&mut self, start: &Timestamp, end: &Timestamp) -> Result<Option<(u64, u64)>> {
+    /// The host's time of a timestamp that is done. `None` while it has no anchor.
+    pub fn read(&mut self, timestamp: &Timestamp) -> Result<Option<u64>> {
         if clock::nanoseconds() >= self.next_attempt {
             self.renew_anchor()?;
             self.next_attempt = clock::nanoseconds() + ANCHOR_INTERVAL;
@@ -106,11 +106,8 @@ impl DeviceClock {
         let Some(anchor) = &self.anchor else {
             return Ok(None);
         };
-        let finished = anchor
-            .host_time
-            .saturating_add_signed(end.since(&anchor.timestamp)?);
-        let started = finished.saturating_add_signed(start.since(end)?);
-        Ok(Some((started, finished)))
+        let since_anchor = timestamp.since(&anchor.timestamp)?;
+        Ok(Some(anchor.host_time.saturating_add_signed(since_anchor)))
     }
 
     /// Keeps the old one if that is the better. An idle stream can be slow too: it may share a

@@ -1,6 +1,7 @@
 //! Finds when a GPU started and finished each traced launch, without making the program wait.
 //!
-//! A launch lies between two timestamps in its stream. A thread reads those that the streams have
+//! A launch lies between two timestamps in its stream. One that the program waits for has only the
+//! first, and ends when that wait does, since a timestamp costs it a microsecond. A thread reads those that the streams have
 //! passed, and ends their launches in the trace. Where the driver gives no time, the host's is taken.
 
 use std::sync::{Arc, OnceLock};
@@ -13,6 +14,7 @@ use crate::clock;
 use crate::device::cuda::{DeviceClock, Stream, Timestamp};
 use crate::error::Result;
 use crate::fork::OriginProcess;
+use crate::threads;
 
 const TICK: Duration = Duration::from_millis(10);
 /// How long an exiting process waits for the timestamps that are left.
@@ -58,7 +60,20 @@ impl DeviceTiming {
 
     /// For when all of the launch is on the stream.
     pub fn stop(self) {
-        let (Some(start), Ok(end)) = (self.start, self.stream.timestamp()) else {
+        let end = self
+            .start
+            .as_ref()
+            .and_then(|_| self.stream.timestamp().ok());
+        self.submit(end.map(End::OnDevice));
+    }
+
+    /// For when the wait for the launch has just ended, well or not.
+    pub fn stop_after_wait(self) {
+        self.submit(Some(End::OnHost(clock::nanoseconds())));
+    }
+
+    fn submit(self, end: Option<End>) {
+        let (Some(start), Some(end)) = (self.start, end) else {
             return self.tracer.finish(self.sequence, clock::nanoseconds());
         };
         SUBMITTED.lock().push(Submitted {
@@ -72,12 +87,17 @@ impl DeviceTiming {
     }
 }
 
+enum End {
+    OnDevice(Timestamp),
+    OnHost(u64),
+}
+
 struct Submitted {
     tracer: Arc<Tracer>,
     sequence: u64,
     waits_for_peers: bool,
     start: Timestamp,
-    end: Timestamp,
+    end: End,
 }
 
 impl Submitted {
@@ -101,17 +121,28 @@ impl Submitted {
     }
 
     fn read(&self, clocks: &mut Vec<DeviceClock>) -> Result<Option<(u64, u64)>> {
-        if !self.end.is_done()? {
+        let last = match &self.end {
+            End::OnDevice(end) => end,
+            End::OnHost(_) => &self.start,
+        };
+        if !last.is_done()? {
             return Ok(None);
         }
-        let index = match clocks.iter().position(|clock| clock.can_read(&self.end)) {
+        let index = match clocks.iter().position(|clock| clock.can_read(last)) {
             Some(index) => index,
             None => {
-                clocks.push(DeviceClock::new(self.end.gpu())?);
+                clocks.push(DeviceClock::new(last.gpu())?);
                 clocks.len() - 1
             }
         };
-        clocks[index].read(&self.start, &self.end)
+        let Some(time) = clocks[index].read(last)? else {
+            return Ok(None);
+        };
+        Ok(Some(match self.end {
+            End::OnDevice(_) => (time.saturating_add_signed(self.start.since(last)?), time),
+            // The two clocks agree only to microseconds.
+            End::OnHost(finished) => (time.min(finished), finished),
+        }))
     }
 }
 
@@ -131,8 +162,7 @@ impl Reader {
 }
 
 fn start_thread() -> Option<OriginProcess> {
-    let builder = std::thread::Builder::new().name("nccl-timer".into());
-    builder.spawn(read_until_exit).ok()?;
+    threads::spawn("nccl-timer", read_until_exit).ok()?;
     // SAFETY: the module is never unloaded. This comes after CUDA's own handlers, so it runs before
     // them.
     unsafe { libc::atexit(read_at_exit) };
