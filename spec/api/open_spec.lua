@@ -146,7 +146,9 @@ describe('nccl.open', function()
       for _ = 1, 300 do nccl.open(path) end
       print(#kept)
     ]]
-    local command = { 'sh', '-c', 'ulimit -n 100; exec "$@"', 'sh', child.interpreter, '-e', script }
+    -- A child inherits the sockets of NCCL's communicators.
+    local limited = 'ulimit -n $((96 + $(ls /proc/$$/fd | wc -l))); exec "$@"'
+    local command = { 'sh', '-c', limited, 'sh', child.interpreter, '-e', script }
     assert.equal('300', shell.output(command, { env = child.environment({ FILE = path }, true) }))
   end)
 end)
