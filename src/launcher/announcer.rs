@@ -2,10 +2,11 @@
 
 use std::io;
 use std::sync::mpsc::{Sender, channel};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use super::signals::block_broken_pipe;
 use crate::stdio::Stream;
+use crate::threads;
 
 /// Writes on a thread, so that a stderr that nobody reads never delays the supervisor. Dropping it
 /// waits until everything has been said.
@@ -17,7 +18,7 @@ pub struct Announcer {
 impl Announcer {
     pub fn start() -> io::Result<Announcer> {
         let (sender, lines) = channel::<String>();
-        let thread = thread::Builder::new().spawn(|| {
+        let thread = threads::start("nccl-announcer", || {
             // A closed stderr must not replace the job's status, even once signals have their old
             // meaning again.
             block_broken_pipe();

@@ -5,11 +5,12 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::signals::block_broken_pipe;
+use crate::threads;
 use crate::wait;
 
 /// A longer line is broken, so that a rank cannot make the launcher grow.
@@ -40,7 +41,7 @@ impl Relay {
             ranks_ended: Arc::clone(&self.ranks_ended),
             bytes_left: None,
         };
-        let thread = thread::Builder::new().spawn(move || {
+        let thread = threads::start("nccl-relay", move || {
             // The last lines are written once signals have their old meaning again.
             block_broken_pipe();
             copy_lines(rank, source, sink)

@@ -3,12 +3,12 @@
 use std::io;
 use std::net::{TcpStream, ToSocketAddrs};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
 use std::time::Duration;
 
 use rustix::net::sockopt;
 
 use super::deadline::{Deadline, LONGEST_BLOCK};
+use crate::threads;
 use crate::wait;
 
 /// An address that drops packets must leave time for the host's other addresses.
@@ -57,7 +57,9 @@ pub fn connect_on_thread(host: &str, port: u16, deadline: Deadline) -> io::Resul
         .trim_end_matches(']')
         .to_owned();
     let (sender, receiver) = mpsc::channel();
-    thread::Builder::new().spawn(move || sender.send(connect(&host, port, deadline)))?;
+    threads::start("nccl-dial", move || {
+        sender.send(connect(&host, port, deadline))
+    })?;
     wait::until_io(|| {
         let timeout = deadline.time_left()?.min(LONGEST_BLOCK);
         match receiver.recv_timeout(timeout) {

@@ -15,7 +15,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use event_loop::EventLoop;
 pub use limits::Limits;
@@ -24,6 +24,7 @@ use rustix::net::{self, Shutdown};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::handshake::Secret;
+use crate::threads;
 
 /// A running server. Dropping it closes every connection.
 ///
@@ -84,9 +85,7 @@ impl Server {
             requests_served: AtomicU64::new(0),
         });
         let event_loop = EventLoop::new(shared.clone(), secret.clone(), limits, Box::new(warn))?;
-        let thread = thread::Builder::new()
-            .name("nccl-server".into())
-            .spawn(|| event_loop.run())?;
+        let thread = threads::start("nccl-server", || event_loop.run())?;
         Ok(Server {
             address,
             shared,

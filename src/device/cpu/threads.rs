@@ -5,11 +5,15 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
+use rustix::process::{Resource, getrlimit};
 
 use crate::fork::OriginProcess;
 
 /// Bytes of traffic that pay for waking one more thread.
 const BYTES_PER_THREAD: usize = 1 << 20;
+/// Under `ulimit -v`, what it takes for one more thread. malloc sets 64 MiB aside for each, and most
+/// of the limit must be left for tensors.
+const ADDRESS_SPACE_PER_THREAD: u64 = 256 << 20;
 /// Elements that a thread takes at a time. It is fixed, so that float sums do not depend on the
 /// number of cores.
 pub const PIECE: usize = 1 << 17;
@@ -20,9 +24,10 @@ pub const ROUND: usize = 1 << 12;
 pub fn thread_count() -> usize {
     static COUNT: OnceLock<usize> = OnceLock::new();
     *COUNT.get_or_init(|| {
-        std::thread::available_parallelism()
-            .map_or(1, usize::from)
-            .min(64)
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let address_space = getrlimit(Resource::As).current.unwrap_or(u64::MAX);
+        let affordable = 1 + address_space / ADDRESS_SPACE_PER_THREAD;
+        cores.min(affordable.min(64) as usize)
     })
 }
 

@@ -21,6 +21,7 @@ use super::budget::Budget;
 use crate::bootstrap::{host, random_number};
 use crate::fork::OriginProcess;
 use crate::stdio::Stream;
+use crate::threads;
 use crate::trace::format::{self, Header, MAX_FILE_BYTES, Record, SLOT_BYTES};
 use crate::{clock, file_limit};
 
@@ -94,8 +95,7 @@ impl TraceFile {
     fn with_thread(self) -> Arc<Self> {
         let file = Arc::new(self);
         let for_thread = file.clone();
-        let builder = std::thread::Builder::new().name("nccl-trace".into());
-        if builder.spawn(move || for_thread.write_overdue()).is_err() {
+        if threads::start("nccl-trace", move || for_thread.write_overdue()).is_err() {
             file.state.lock().may_hold = false;
         }
         file
