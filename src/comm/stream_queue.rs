@@ -58,9 +58,7 @@ impl StreamQueue {
         let outcome = contain_panic(|| {
             // SAFETY: the streams are waited for, or else `fail_all` puts later work behind them.
             let for_transport = unsafe { launch.for_transport() };
-            let waited = self.transport.run(&for_transport);
-            launch.stop_timing_after_wait();
-            waited?;
+            self.transport.run(&for_transport)?;
             launch.complete()
         });
         if let Err(error) = outcome {

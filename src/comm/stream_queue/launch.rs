@@ -173,14 +173,6 @@ impl<'a> Launch<'a> {
         }
     }
 
-    /// For when the wait for a blocking launch has ended, well or not.
-    #[inline]
-    pub fn stop_timing_after_wait(&self) {
-        if let Some(timing) = self.timing.take() {
-            timing.stop_after_wait();
-        }
-    }
-
     /// # Safety
     /// Later work on the buffers, and their frees, come behind what the transport queues.
     #[inline]
@@ -200,10 +192,14 @@ impl<'a> Launch<'a> {
     pub fn complete(&self) -> Result<()> {
         let monitor = self.batch.monitor;
         monitor.complete(self.sequence);
-        match monitor.progress.failure_of(self.sequence) {
-            Some(failure) => Err(failure.clone()),
-            None => Ok(()),
+        if let Some(failure) = monitor.progress.failure_of(self.sequence) {
+            // The failure has ended it in the trace.
+            return Err(failure.clone());
         }
+        if let Some(timing) = self.timing.take() {
+            timing.stop_after_wait();
+        }
+        Ok(())
     }
 
     /// Orders what comes next after a launch that has started, and adds what the program must wait

@@ -38,9 +38,7 @@ impl StreamQueue {
                 launch.stop_timing();
                 return launch.leave_fence(fences);
             }
-            let waited = self.transport.wait(&for_transport);
-            launch.stop_timing_after_wait();
-            waited?;
+            self.transport.wait(&for_transport)?;
             launch.complete()
         });
         if let Err(error) = outcome {

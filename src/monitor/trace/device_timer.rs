@@ -67,7 +67,7 @@ impl DeviceTiming {
         self.submit(end.map(End::OnDevice));
     }
 
-    /// For when the wait for the launch has just ended, well or not.
+    /// For when the wait for the launch has just ended well.
     pub fn stop_after_wait(self) {
         self.submit(Some(End::OnHost(clock::nanoseconds())));
     }
