@@ -44,7 +44,9 @@ describe('the trace of two hosts whose clocks differ', function()
     local launches = traces.launches(folder)
     for index, slow in ipairs(launches[2]) do
       local other = launches[4][index]
-      assert.is_true(other.ts + other.dur >= slow.ts and slow.ts + slow.dur >= other.ts)
+      local gap = math.max(slow.ts - (other.ts + other.dur), other.ts - (slow.ts + slow.dur))
+      -- Alignment may make two calls just touch, and rounding then parts them by nanoseconds.
+      assert.is_true(gap < 1, ('call %d is %g µs apart on two ranks'):format(index, gap))
     end
   end)
 end)
