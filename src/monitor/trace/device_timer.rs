@@ -1,8 +1,9 @@
 //! Finds when a GPU started and finished each traced launch, without making the program wait.
 //!
 //! A launch lies between two timestamps in its stream. One that the program waits for has only the
-//! first, and ends when that wait does, since a timestamp costs it a microsecond. A thread reads those that the streams have
-//! passed, and ends their launches in the trace. Where the driver gives no time, the host's is taken.
+//! first, and ends when that wait does, since a timestamp costs it a microsecond. A thread reads
+//! those that the streams have passed, and ends their launches in the trace. Where the driver gives
+//! no time, the host's is taken.
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
