@@ -13,16 +13,22 @@ local cases, case = require('spec.support.standin.cases')()
 -- Devices 1 and 5 are then on one GPU.
 local SHARED = { env = { LUA_NCCL_DEVICES = '8' } }
 
---- Traces `f`, and returns the Chrome trace's slices once all have ended.
+--- Waits until the trace has the end of every launch, and writes its JSON.
+local function awaitEnds(folder)
+  local deadline = nccl.time() + 60
+  repeat
+    assert.is_true(nccl.time() < deadline)
+    -- Records are held for 50 ms.
+    core.sleep(0.1)
+  until not core.trace(folder, { json = folder .. '/json' }):find('\n  in ')
+end
+
+--- Traces `f`, which gets the folder, and returns the Chrome trace's slices once all have ended.
 local function traced(f)
   local folder, remove = shell.folder()
   nccl.configure { trace = folder }
-  f()
-  local deadline = nccl.time() + 60
-  while core.trace(folder, { json = folder .. '/json' }):find('\n  in ') do
-    assert.is_true(nccl.time() < deadline)
-    core.sleep(0.01)
-  end
+  f(folder)
+  awaitEnds(folder)
   local slices = {}
   for _, event in ipairs(dkjson.decode(shell.read(folder .. '/json')).traceEvents) do
     slices[#slices + 1] = event.ph == 'X' and event or nil
@@ -74,10 +80,40 @@ for _, route in ipairs { { 'nccl', { 2, 4 } }, { 'shared-gpu', { 1, 5 } } } do
     end
     assert.equal(11, count)
     assert.is_true(standin.calls().cuGraphLaunch >= 3)
-    -- The blocking call and the blocking graph have one timestamp, and the other launches two.
-    assert.equal(2 * #slices - 2, standin.calls().cuEventElapsedTime)
   end
   case('traces calls and graphs in every mode on ' .. transport, everyMode, SHARED)
+
+  local function fewTimestamps()
+    traced(function(folder)
+      local list = zerosOn(devices)
+      --- Each timestamp is read once, which ends its launch in the trace.
+      local function timestampsOf(f)
+        awaitEnds(folder)
+        local before = standin.calls().cuEventElapsedTime or 0
+        f()
+        nccl.synchronizeAll()
+        awaitEnds(folder)
+        return (standin.calls().cuEventElapsedTime or 0) - before
+      end
+      local function twoBlockingCalls()
+        list[1]:fill(1)
+        nccl.allReduce(list)
+        nccl.allReduce(list)
+      end
+      local function twoQueuedCalls()
+        list[1]:fill(1)
+        nccl.allReduce(list, nil, true)
+        nccl.allReduce(list, nil, true)
+      end
+      nccl.allReduce(list)
+      assert.equal(1, timestampsOf(twoBlockingCalls))
+      assert.equal(4, timestampsOf(twoQueuedCalls))
+      -- The program may now queue work of its own between the two.
+      nccl.getStream(devices[1])
+      assert.equal(2, timestampsOf(twoBlockingCalls))
+    end)
+  end
+  case('takes a timestamp only where the host cannot know the time on ' .. transport, fewTimestamps, SHARED)
 end
 
 case('traces a call that an abort ends as failed', function()
@@ -100,6 +136,7 @@ case("goes on with the host's times where the driver gives none", function()
     nccl.allReduce(input, output)
     assert.equal(1, standin.state().failures)
     standin.fail('cuEventElapsedTime', 1, 999)
+    input[1]:fill(1)
     nccl.allReduce(input, output)
   end)
   assert.same({ 'finished', 'finished' }, { slices[1].args.outcome, slices[2].args.outcome })

@@ -8,6 +8,7 @@ use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
 use super::driver::{Handle, cu, cu_get};
+use super::idle::IdleStream;
 use super::program_capture::RelaxedMode;
 use super::ptx::LoadedKernels;
 use crate::device::Address;
@@ -19,6 +20,7 @@ pub struct Gpu {
     device: sys::CUdevice,
     context: OnceCell<Handle<sys::CUcontext>>,
     pub(super) kernels: LoadedKernels,
+    pub(super) idle_stream: IdleStream,
     /// Events that were dropped, for reuse.
     pub(super) spare_events: Mutex<Vec<Handle<sys::CUevent>>>,
     /// The same, of those that keep their time.
@@ -52,6 +54,7 @@ impl Gpu {
             device: unsafe { cu_get!(cuDeviceGet(ordinal as i32)) }?,
             context: OnceCell::new(),
             kernels: LoadedKernels::default(),
+            idle_stream: IdleStream::new(),
             spare_events: Mutex::default(),
             spare_timestamps: Mutex::default(),
             spare_pinned: Mutex::default(),

@@ -9,6 +9,7 @@ mod fan_out;
 mod gpu;
 mod graph;
 mod heap;
+mod idle;
 pub mod index;
 mod kernels;
 mod launch_lock;

@@ -129,7 +129,10 @@ impl Stream {
         self.handle
     }
 
-    pub(super) fn raw(self) -> sys::CUstream {
+    /// For a call to the driver or NCCL, after which the stream may have work.
+    #[inline]
+    pub(crate) fn raw(self) -> sys::CUstream {
+        self.gpu.idle_stream.forget();
         self.handle.as_ptr()
     }
 
@@ -137,7 +140,9 @@ impl Stream {
         self.check_can_wait()?;
         let _context = self.gpu.enter()?;
         // SAFETY: a `Stream` is alive, and its context is current.
-        unsafe { cu!(cuStreamSynchronize(self.raw())) }
+        unsafe { cu!(cuStreamSynchronize(self.raw())) }?;
+        self.mark_idle();
+        Ok(())
     }
 
     pub fn is_idle(self) -> Result<bool> {

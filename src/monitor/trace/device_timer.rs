@@ -1,9 +1,9 @@
 //! Finds when a GPU started and finished each traced launch, without making the program wait.
 //!
-//! A launch lies between two timestamps in its stream. One that the program waits for has only the
-//! first, and ends when that wait does, since a timestamp costs it a microsecond. A thread reads
-//! those that the streams have passed, and ends their launches in the trace. Where the driver gives
-//! no time, the host's is taken.
+//! A launch lies between two timestamps in its stream. A thread reads those that the streams have
+//! passed, and ends their launches in the trace. Each costs a microsecond or two, so it is left out
+//! where the host knows the time: a launch on an idle stream starts when it is made, and a blocking
+//! one ends when its wait does. The host's time is also taken where the driver gives none.
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -37,6 +37,7 @@ pub struct DeviceTiming {
     tracer: Arc<Tracer>,
     sequence: u64,
     stream: Stream,
+    /// `None` if it starts when it is made.
     start: Option<Timestamp>,
     /// Whether its end shows nothing until the monitor has found it sound.
     waits_for_peers: bool,
@@ -49,56 +50,69 @@ impl DeviceTiming {
         stream: Stream,
         waits_for_peers: bool,
     ) -> Self {
-        let has_thread = OWNER.get_or_init(start_thread).is_some();
         Self {
             tracer: tracer.clone(),
             sequence,
             stream,
-            start: has_thread.then(|| stream.timestamp().ok()).flatten(),
+            start: (!stream.is_known_idle())
+                .then(|| take_timestamp(stream))
+                .flatten(),
             waits_for_peers,
         }
     }
 
     /// For when all of the launch is on the stream.
-    pub fn stop(self) {
-        let end = self
-            .start
-            .as_ref()
-            .and_then(|_| self.stream.timestamp().ok());
-        self.submit(end.map(End::OnDevice));
+    pub fn stop(mut self) {
+        let Some(end) = take_timestamp(self.stream) else {
+            return self.tracer.finish(self.sequence, clock::nanoseconds());
+        };
+        let start = self.start.take();
+        self.submit(Timestamps::Queued { start, end });
     }
 
     /// For when the wait for the launch has just ended well.
-    pub fn stop_after_wait(self) {
-        self.submit(Some(End::OnHost(clock::nanoseconds())));
+    pub fn stop_after_wait(mut self) {
+        let finished = clock::nanoseconds();
+        self.stream.mark_idle();
+        match self.start.take() {
+            Some(start) => self.submit(Timestamps::Blocking { start, finished }),
+            None => self.tracer.finish(self.sequence, finished),
+        }
     }
 
-    fn submit(self, end: Option<End>) {
-        let (Some(start), Some(end)) = (self.start, end) else {
-            return self.tracer.finish(self.sequence, clock::nanoseconds());
-        };
+    fn submit(self, timestamps: Timestamps) {
         SUBMITTED.lock().push(Submitted {
             tracer: self.tracer,
             sequence: self.sequence,
             waits_for_peers: self.waits_for_peers,
-            start,
-            end,
+            timestamps,
         });
         HAS_WORK.notify_one();
     }
 }
 
-enum End {
-    OnDevice(Timestamp),
-    OnHost(u64),
+/// `None` if the driver gives none, or there is no thread to read it.
+fn take_timestamp(stream: Stream) -> Option<Timestamp> {
+    OWNER.get_or_init(start_thread).as_ref()?;
+    stream.timestamp().ok()
+}
+
+enum Timestamps {
+    Queued {
+        start: Option<Timestamp>,
+        end: Timestamp,
+    },
+    Blocking {
+        start: Timestamp,
+        finished: u64,
+    },
 }
 
 struct Submitted {
     tracer: Arc<Tracer>,
     sequence: u64,
     waits_for_peers: bool,
-    start: Timestamp,
-    end: End,
+    timestamps: Timestamps,
 }
 
 impl Submitted {
@@ -111,7 +125,9 @@ impl Submitted {
         }
         let finished = match self.read(clocks) {
             Ok(Some((started, finished))) => {
-                self.tracer.start(self.sequence, started);
+                if let Some(started) = started {
+                    self.tracer.start(self.sequence, started);
+                }
                 finished
             }
             Ok(None) if !has_failed => return false,
@@ -121,10 +137,11 @@ impl Submitted {
         true
     }
 
-    fn read(&self, clocks: &mut Vec<DeviceClock>) -> Result<Option<(u64, u64)>> {
-        let last = match &self.end {
-            End::OnDevice(end) => end,
-            End::OnHost(_) => &self.start,
+    /// When it started, if that was timed, and when it finished. `None` until those can be read.
+    fn read(&self, clocks: &mut Vec<DeviceClock>) -> Result<Option<(Option<u64>, u64)>> {
+        let last = match &self.timestamps {
+            Timestamps::Queued { end, .. } => end,
+            Timestamps::Blocking { start, .. } => start,
         };
         if !last.is_done()? {
             return Ok(None);
@@ -139,10 +156,14 @@ impl Submitted {
         let Some(time) = clocks[index].read(last)? else {
             return Ok(None);
         };
-        Ok(Some(match self.end {
-            End::OnDevice(_) => (time.saturating_add_signed(self.start.since(last)?), time),
+        Ok(Some(match &self.timestamps {
+            Timestamps::Queued { start: None, .. } => (None, time),
+            Timestamps::Queued {
+                start: Some(start),
+                end,
+            } => (Some(time.saturating_add_signed(start.since(end)?)), time),
             // The two clocks agree only to microseconds.
-            End::OnHost(finished) => (time.min(finished), finished),
+            Timestamps::Blocking { finished, .. } => (Some(time.min(*finished)), *finished),
         }))
     }
 }

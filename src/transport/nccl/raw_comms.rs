@@ -143,7 +143,7 @@ impl RawComms {
                     // SAFETY: a `GpuLaunch` gives each rank's stream the use of its buffers.
                     unsafe { average::scale(call, index, stream) }?;
                 }
-                let stream = stream.handle().as_ptr();
+                let stream = stream.raw().cast();
                 // SAFETY: the handle is this rank's and has not ended, and a `GpuLaunch` gives its
                 // streams the use of its calls' buffers.
                 unsafe { Binding::new(self.library, call, op, index, handle.0, stream) }
