@@ -102,6 +102,20 @@ describe('an uneven call', function()
     assert.same({ 7, 8, 9 }, nccl.gatherV(lists.of { 7, { 8, 9 } }):totable())
   end)
 
+  it('returns the table that it was given as incoming', function()
+    local incoming = { 1, 2 }
+    assert.equal(incoming, select(2, nccl.allGatherV(lists.of { { 1 }, { 2, 3 } }, { incoming = incoming })))
+  end)
+
+  it('reads counts by their positions, in whatever order a table keeps them', function()
+    local counts = {}
+    for rank = 3, 1, -1 do
+      counts[rank] = rank - 1
+    end
+    local parts = nccl.scatterV(nccl.tensor { 7, 8, 9 }, counts, { output = lists.zeros(3, 0) })
+    assert.same({ {}, { 7 }, { 8, 9 } }, lists.read(parts))
+  end)
+
   it('is listed among the recent calls', function()
     local comm = nccl.createCommunicators(2)
     comm:allGatherV(lists.of { { 1 }, { 2, 3 } })
@@ -112,6 +126,8 @@ describe('an uneven call', function()
   local three = lists.ranked(2, 3)
   for text, call in pairs {
     ['counts has 1 entries, but there are 2 ranks'] = { nccl.reduceScatterV, three, { 3 } },
+    ['counts has 3 entries, but there are 2 ranks'] = { nccl.reduceScatterV, three, { 1, 1, 1 } },
+    ['counts[1] is nil'] = { nccl.reduceScatterV, three, { [2] = 3 } },
     ['the counts add up to 4, but inputs[1] has 3 rows'] = { nccl.reduceScatterV, three, { 2, 2 } },
     ['counts[2] must be a whole number'] = { nccl.reduceScatterV, three, { 4, -1 } },
     ['counts[2][1] must be a whole number'] = { nccl.allToAllV, three, { { 1, 2 }, { 1.5, 1.5 } } },

@@ -4,33 +4,37 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
+use smallvec::SmallVec;
 
 use crate::error;
 use crate::error::Result;
-use crate::tensor::Shape;
+
+/// A number of rows for each rank. Those of a small world need no allocation.
+pub type Rows = SmallVec<[usize; 8]>;
 
 /// Counts are rows of the first dimension.
 pub enum Counts {
     /// Those that each rank gives to a gather, or gets from a scatter. Every rank knows them all.
-    OfRanks(Vec<usize>),
+    OfRanks(Rows),
     /// For an all-to-all, those of each rank that this process holds. No rank knows the others'.
     OfPairs(Vec<PeerRows>),
 }
 
 /// One rank's rows in an all-to-all, by peer.
+#[derive(Clone, Default)]
 pub struct PeerRows {
-    pub sent: Vec<usize>,
-    pub incoming: Vec<usize>,
+    pub sent: Rows,
+    pub incoming: Rows,
 }
 
 impl Counts {
     /// What ranks compare, besides the signature.
-    pub(super) fn digest(&self, row: &Shape) -> u64 {
+    pub(super) fn digest(&self, row_dims: &[usize]) -> u64 {
         let known_to_all: &[usize] = match self {
             Self::OfRanks(rows) => rows,
             Self::OfPairs(_) => &[],
         };
-        BuildHasherDefault::<DefaultHasher>::new().hash_one((row.dims(), known_to_all))
+        BuildHasherDefault::<DefaultHasher>::new().hash_one((row_dims, known_to_all))
     }
 }
 
@@ -41,32 +45,30 @@ pub(super) fn total(rows: &[usize]) -> usize {
 
 /// A buffer cut into a part for each rank. Ranges count elements.
 pub(super) struct Cut {
-    /// The start of each part, and then the end of the last.
-    bounds: Box<[usize]>,
+    /// Where each part ends, and the next starts.
+    ends: SmallVec<[usize; 8]>,
 }
 
 impl Cut {
     /// The rows together fit a shape.
     pub fn new(rows: &[usize], row_elements: usize) -> Self {
-        let mut bounds = Vec::with_capacity(rows.len() + 1);
+        let mut ends = SmallVec::<[usize; 8]>::from_slice(rows);
         let mut end = 0;
-        bounds.push(end);
-        for rows in rows {
-            end += rows * row_elements;
-            bounds.push(end);
+        for rows in &mut ends {
+            end += *rows * row_elements;
+            *rows = end;
         }
-        Self {
-            bounds: bounds.into(),
-        }
+        Self { ends }
     }
 
     #[inline]
     pub fn part(&self, rank: usize) -> Range<usize> {
-        self.bounds[rank]..self.bounds[rank + 1]
+        let start = rank.checked_sub(1).map_or(0, |before| self.ends[before]);
+        start..self.ends[rank]
     }
 
     pub fn largest_part(&self) -> usize {
-        let lengths = self.bounds.windows(2).map(|pair| pair[1] - pair[0]);
+        let lengths = (0..self.ends.len()).map(|rank| self.part(rank).len());
         lengths.max().unwrap_or(0)
     }
 }

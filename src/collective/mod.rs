@@ -18,7 +18,7 @@ mod stretch;
 pub use call::Call;
 pub use check::{Checked, check, check_before_exchange};
 pub use cost::Description;
-pub use counts::{Counts, PairCounts, PeerRows};
+pub use counts::{Counts, PairCounts, PeerRows, Rows};
 pub use kind::Kind;
 pub use operands::Operands;
 pub use ranks::Ranks;

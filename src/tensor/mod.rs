@@ -206,12 +206,13 @@ impl Tensor {
                 shape.rows()
             );
         }
-        Ok(self.view_from(first * shape.row().count(), shape.with_rows(rows)?))
+        Ok(self.view_from(first * shape.row_count(), shape.with_rows(rows)?))
     }
 
     /// A view of one row, with one dimension less.
     pub fn select(&self, row: usize) -> Result<Self> {
-        self.narrow(row, 1)?.view(self.shape().row())
+        self.narrow(row, 1)?
+            .view(Shape::new(self.shape().row_dims())?)
     }
 
     /// A flat view of both, if `next` starts where this one ends in one storage.

@@ -38,7 +38,7 @@ impl Shape {
             refuse!("the shape {shape} has more than 2^48 elements");
         }
         Ok(Self {
-            dims: dims.into(),
+            dims: SmallVec::from_slice(dims),
             count: dims.iter().product(),
         })
     }
@@ -58,19 +58,25 @@ impl Shape {
         self.dims.first().copied().unwrap_or(1)
     }
 
-    /// The shape of one row.
-    pub fn row(&self) -> Self {
-        let dims = self.dims.get(1..).unwrap_or_default();
-        Self {
-            dims: dims.into(),
-            count: dims.iter().product(),
-        }
+    /// The dimensions of one row.
+    #[inline]
+    pub fn row_dims(&self) -> &[usize] {
+        self.dims.get(1..).unwrap_or_default()
+    }
+
+    /// The elements in one row.
+    #[inline]
+    pub fn row_count(&self) -> usize {
+        self.row_dims().iter().product()
     }
 
     /// This shape with `rows` as its first dimension.
     pub fn with_rows(&self, rows: usize) -> Result<Self> {
-        let mut dims = self.row().dims;
-        dims.insert(0, rows);
+        let mut dims = SmallVec::<[usize; 4]>::from_slice(&self.dims);
+        match dims.first_mut() {
+            Some(first) => *first = rows,
+            None => dims.push(rows),
+        }
         Self::new(&dims)
     }
 }

@@ -25,7 +25,7 @@ local comm = {}
 
 ---@class (exact) nccl.UnevenOptions
 ---@field output? nccl.Buffers Where to write. By default it is allocated, and an empty one is resized.
----@field incoming? integer[]|integer[][] For the calls that return it.
+---@field incoming? integer[]|integer[][] For the calls that return it, which then return this table.
 ---@field async? boolean As for the other collectives.
 ---@field overlap? boolean As for the other collectives.
 ---@field root? integer Of `gatherV` and `scatterV`; 1 by default.

@@ -120,10 +120,20 @@ impl<'a> Value<'a> {
     /// Checks that this is a table whose keys are all positions from 1 to `limit`.
     #[inline]
     pub fn check_positions(self, what: impl Display + Copy, limit: usize) -> Result<Extent> {
+        self.visit_positions(what, limit, |_, _| Ok(()))
+    }
+
+    #[inline]
+    fn visit_positions(
+        self,
+        what: impl Display + Copy,
+        limit: usize,
+        mut visit: impl FnMut(usize, Value) -> Result<()>,
+    ) -> Result<Extent> {
         self.expect(Type::Table, what, "a list")?;
         let mut highest = 0;
         let mut count = 0;
-        self.for_each(|key, _| {
+        self.for_each(|key, entry| {
             let whole = key.number().and_then(Scalar::whole);
             let position = match whole {
                 Some(position) if key.kind == Type::Number && position >= 1 => position,
@@ -134,14 +144,26 @@ impl<'a> Value<'a> {
             }
             highest = highest.max(position as usize);
             count += 1;
-            Ok(())
+            visit(position as usize, entry)
         })?;
         Ok(Extent { highest, count })
     }
 
     /// The length of a list that has no hole.
     pub fn length(self, what: impl Display + Copy, limit: usize) -> Result<usize> {
-        let Extent { highest, count } = self.check_positions(what, limit)?;
+        self.visit_list(what, limit, |_, _| Ok(()))
+    }
+
+    /// As [`Value::length`], and in the same pass shows `visit` each position and its entry, in no
+    /// particular order.
+    #[inline]
+    pub fn visit_list(
+        self,
+        what: impl Display + Copy,
+        limit: usize,
+        visit: impl FnMut(usize, Value) -> Result<()>,
+    ) -> Result<usize> {
+        let Extent { highest, count } = self.visit_positions(what, limit, visit)?;
         if count < highest {
             for position in 1..=highest {
                 if self.with_entry(position, |entry| entry.is_nil()) {

@@ -34,16 +34,16 @@ impl<'a> Checker<'a> {
         self.check_lengths()?;
         let model = self.find_uneven_model()?;
         self.check_op(model)?;
-        let row = model.tensor.shape().row();
+        let shape = model.tensor.shape();
         let count = match counts {
             Counts::OfRanks(rows) => {
                 self.check_rows_of_ranks(rows)?;
-                let shape = model.tensor.shape().with_rows(counts::total(rows));
-                shape.map_err(|error| error.about("in all,"))?.count()
+                let whole = shape.with_rows(counts::total(rows));
+                whole.map_err(|error| error.about("in all,"))?.count()
             }
             Counts::OfPairs(held) => {
                 self.check_rows_of_pairs(held)?;
-                row.count()
+                shape.row_count()
             }
         };
         let signature = Signature {
@@ -60,13 +60,13 @@ impl<'a> Checker<'a> {
             let output_count = self.uneven_output_shape(counts, index, model)?.count();
             operands.push(self.operands(index, model, output_count, &mut changes)?);
         }
-        let routing = Routing::uneven(&signature, self.ranks, counts, row.count());
+        let routing = Routing::uneven(&signature, self.ranks, counts, shape.row_count());
         self.finish(
             signature,
             site,
             operands,
             routing,
-            counts.digest(&row),
+            counts.digest(shape.row_dims()),
             changes,
         )
     }
@@ -82,7 +82,7 @@ impl<'a> Checker<'a> {
                 tensor: input,
             });
             self.check_input_place_and_type(index, input, model)?;
-            if input.shape().row() != model.tensor.shape().row() {
+            if input.shape().row_dims() != model.tensor.shape().row_dims() {
                 refuse!(
                     "{} has the shape {} but {} has {}: only the first dimension may differ",
                     self.input_name(index),

@@ -10,6 +10,7 @@
 //!
 //! Each of [`Kind::UNEVEN`] is likewise, and [`uneven`] takes the place of the first two files.
 
+mod counts;
 mod form;
 mod lists;
 mod outputs;

@@ -1,6 +1,5 @@
 //! The uneven collectives, whose ranks have different numbers of rows.
 
-use std::fmt::Display;
 use std::rc::Rc;
 
 use nccl_core::collective::{
@@ -10,8 +9,9 @@ use nccl_core::comm::Communicator;
 use nccl_core::error::Result;
 use nccl_core::memory::reserve;
 use nccl_core::refuse;
-use nccl_core::tensor::{MAX_ELEMENTS, Tensor};
+use nccl_core::tensor::Tensor;
 
+use super::counts::{incoming_reply, read_pairs, read_rows};
 use super::lists::{put, read_list};
 use super::outputs::{self, OutputArgument};
 use super::submit::{Returned, submit};
@@ -76,35 +76,8 @@ struct ParsedCall<'a> {
     inputs: TensorList,
     outputs: TensorList,
     output_argument: Option<OutputArgument<'a>>,
-}
-
-fn read_rows(list: Value, what: impl Display + Copy, ranks: usize) -> Result<Vec<usize>> {
-    check_one_for_each_rank(list, what, ranks)?;
-    let read = |position| {
-        list.with_entry(position, |rows| {
-            rows.unsigned(format_args!("{what}[{position}]"), 0, MAX_ELEMENTS)
-        })
-    };
-    (1..=ranks).map(read).collect()
-}
-
-/// A list of counts for each rank.
-fn read_table(lists: Value, what: &str, ranks: usize) -> Result<Vec<Vec<usize>>> {
-    check_one_for_each_rank(lists, what, ranks)?;
-    let read = |position| {
-        lists.with_entry(position, |list| {
-            read_rows(list, format_args!("{what}[{position}]"), ranks)
-        })
-    };
-    (1..=ranks).map(read).collect()
-}
-
-fn check_one_for_each_rank(list: Value, what: impl Display + Copy, ranks: usize) -> Result<()> {
-    let length = list.length(what, MAX_ELEMENTS)?;
-    if length != ranks {
-        refuse!("{what} has {length} entries, but there are {ranks} ranks");
-    }
-    Ok(())
+    /// The option, which the call returns as it does a given output.
+    incoming: Option<Value<'a>>,
 }
 
 fn rows_of(tensor: &Tensor) -> usize {
@@ -174,20 +147,9 @@ fn call_on_lists(arguments: &Arguments, comm: Option<Rc<Communicator>>) -> Resul
         inputs,
         outputs,
         output_argument,
+        incoming: extra.incoming,
     };
     call.submit(&comm, &counts)
-}
-
-fn read_pairs(counts: Value, incoming: Option<Value>, size: usize) -> Result<Counts> {
-    let sent = read_table(counts, "counts", size)?;
-    let column = |receiver| sent.iter().map(|row| row[receiver]).collect();
-    let incoming = match incoming {
-        Some(lists) => read_table(lists, "incoming", size)?,
-        None => (0..size).map(column).collect(),
-    };
-    let pairs = sent.into_iter().zip(incoming);
-    let held = pairs.map(|(sent, incoming)| PeerRows { sent, incoming });
-    Ok(Counts::OfPairs(held.collect()))
 }
 
 fn call_in_world(arguments: &Arguments, comm: &Rc<Communicator>) -> Result<Replies> {
@@ -203,6 +165,7 @@ fn call_in_world(arguments: &Arguments, comm: &Rc<Communicator>) -> Result<Repli
         inputs: TensorList::new(),
         outputs: TensorList::new(),
         output_argument: output.map(OutputArgument::Tensor),
+        incoming: extra.incoming,
     };
     if is_root || !kind.scatters() || !arguments.inputs.is_nil() {
         let input = any_tensor(arguments.inputs, "input")?;
@@ -229,7 +192,7 @@ fn call_in_world(arguments: &Arguments, comm: &Rc<Communicator>) -> Result<Repli
         call.submit(comm, &counts_from(sent, incoming))
     } else {
         let incoming = call.exchange_rows(comm, sent.as_deref())?;
-        let outcome = call.submit(comm, &counts_from(sent, incoming));
+        let outcome = call.submit(comm, &counts_from(sent, incoming.into()));
         outcome.map_err(|error| comm.fail_after_exchange(error))
     }
 }
@@ -285,7 +248,11 @@ impl<'a> ParsedCall<'a> {
                 if !request.kind.joins() {
                     return Returned::new_value(output);
                 }
-                Returned::Pair(Box::new([output, incoming_reply(counts, takes_lists)]))
+                let incoming = match self.incoming {
+                    Some(given) => given.into(),
+                    None => incoming_reply(counts, takes_lists),
+                };
+                Returned::Pair(Box::new([output, incoming]))
             })
         })
     }
@@ -298,16 +265,5 @@ impl<'a> ParsedCall<'a> {
             None if takes_lists && !self.arguments.kind.gathers() => Reply::list(new_outputs),
             None => new_outputs.find_map(|output| output).into(),
         }
-    }
-}
-
-fn incoming_reply(counts: &Counts, takes_lists: bool) -> Reply {
-    let list = |rows: &[usize]| Reply::list(rows.iter().copied());
-    match counts {
-        Counts::OfRanks(rows) => list(rows),
-        Counts::OfPairs(held) if takes_lists => {
-            Reply::list(held.iter().map(|own| list(&own.incoming)))
-        }
-        Counts::OfPairs(held) => list(&held[0].incoming),
     }
 }
