@@ -52,11 +52,11 @@ pub(super) struct Cut {
 impl Cut {
     /// The rows together fit a shape.
     pub fn new(rows: &[usize], row_elements: usize) -> Self {
-        let mut ends = SmallVec::<[usize; 8]>::from_slice(rows);
+        let mut ends = SmallVec::with_capacity(rows.len());
         let mut end = 0;
-        for rows in &mut ends {
-            end += *rows * row_elements;
-            *rows = end;
+        for count in rows {
+            end += count * row_elements;
+            ends.push(end);
         }
         Self { ends }
     }

@@ -27,11 +27,6 @@ impl StreamHandle {
     pub const fn get(self) -> usize {
         self.0
     }
-
-    #[inline]
-    pub fn as_ptr<T>(self) -> *mut T {
-        self.0 as *mut T
-    }
 }
 
 /// Which stream's kernels a GPU starts first.
@@ -133,7 +128,7 @@ impl Stream {
     #[inline]
     pub(crate) fn raw(self) -> sys::CUstream {
         self.gpu.idle_stream.forget();
-        self.handle.as_ptr()
+        self.handle.get() as sys::CUstream
     }
 
     pub fn synchronize(self) -> Result<()> {
