@@ -54,6 +54,11 @@ function standin.stall(status)
   ask('stall %d', status)
 end
 
+--- From now on, kernels take that long to notice an abort.
+function standin.slowAbort(milliseconds)
+  ask('slow abort %d', milliseconds)
+end
+
 --- The next NCCL launch does not return while another is stalled.
 function standin.block()
   ask('block')

@@ -202,6 +202,18 @@ case('does not abort a communicator while a launch is blocked inside it', functi
   assert.equal(1, standin.calls().ncclCommRevoke)
 end)
 
+case('waits at its exit for a kernel of NCCL 2.18, which is slow to notice an abort #slow', function()
+  standin.allowRemoteRanks()
+  standin.setNccl(21803)
+  local comm, t = nccl.init { id = nccl.getUniqueId(), rank = 1, size = 2 }, nccl.zeros(4)
+  comm:allReduce(t)
+  standin.slowAbort(4000)
+  standin.stall(0)
+  comm:allReduce(t, nil, true)
+  -- The stand-in complains on standard error if the exit does not wait.
+  os.exit(0)
+end)
+
 case('counts the cached communicators when NCCL has no memory for another', function()
   for _, devices in ipairs { { 1, 2, 3 }, { 2, 3, 1 }, { 3, 1, 2 } } do
     nccl.allReduce(zerosOn(devices))

@@ -1,4 +1,7 @@
 //! Ends the communicators that span processes when this one exits.
+//!
+//! Exiting tears down CUDA's runtime, which crashes the process if a thread is still using it. So
+//! the exit waits for the watchdogs, though never for good.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +13,8 @@ use crate::{error, wait};
 
 /// How long an exiting process lets NCCL deliver what its finished calls have sent.
 const EXIT_GRACE: Duration = Duration::from_secs(3);
+/// How long, before that, it waits for kernels that are slow to notice an abort.
+const SLOW_ABORT_GRACE: Duration = Duration::from_secs(60);
 
 static WATCHDOGS: ExitList<Watchdog> = ExitList::new(end_all);
 
@@ -35,9 +40,21 @@ extern "C" fn end_all() {
         }
         watchdog.close();
     }
-    wait::at_most(EXIT_GRACE, || {
-        watchdogs
-            .iter()
-            .all(|watchdog| watchdog.has_released() || watchdog.is_connecting())
+    wait::at_most(SLOW_ABORT_GRACE, || {
+        !watchdogs.iter().any(|watchdog| has_slow_kernel(watchdog))
     });
+    wait::at_most(EXIT_GRACE, || {
+        !watchdogs.iter().any(|watchdog| is_releasing(watchdog))
+    });
+}
+
+/// A communicator that is stuck connecting cannot be released.
+fn is_releasing(watchdog: &Watchdog) -> bool {
+    !watchdog.has_released() && !watchdog.is_connecting()
+}
+
+fn has_slow_kernel(watchdog: &Watchdog) -> bool {
+    watchdog.comms.library.aborts_slowly()
+        && is_releasing(watchdog)
+        && !watchdog.marks.are_all_written()
 }

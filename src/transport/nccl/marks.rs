@@ -91,17 +91,18 @@ impl Marks {
         });
         last_of_each.min().unwrap_or(0)
     }
+
+    /// Whether the streams have passed every launch that was queued.
+    pub fn are_all_written(&self) -> bool {
+        let mut pairs = self.written().iter().zip(&self.queued);
+        pairs.all(|(written, queued)| written.read() == queued.read())
+    }
 }
 
 impl Drop for Marks {
     fn drop(&mut self) {
         // A page that a stream has yet to write must not go to anything else.
-        let is_settled = self
-            .written()
-            .iter()
-            .zip(&self.queued)
-            .all(|(written, queued)| written.read() == queued.read());
-        if is_settled {
+        if self.are_all_written() {
             // SAFETY: this is the only drop of the page, and nothing uses it afterwards.
             unsafe { ManuallyDrop::drop(&mut self.page) };
         }

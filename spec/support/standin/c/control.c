@@ -61,6 +61,7 @@ static void *obey(const char *command, FILE *out) {
   else if (sscanf(command, "manage %d", &a) == 1) return (void *)allocate_foreign(a, true);
   else if (sscanf(command, "set %63s %63s", name, value) == 2) setenv(name, value, true);
   else if (sscanf(command, "nccl %d", &a) == 1) nccl_version = a;
+  else if (sscanf(command, "slow abort %d", &a) == 1) abort_milliseconds = a;
   else if (!strncmp(command, "fabric ", 7)) join_fabric(command + 7);
   else if (!strcmp(command, "block")) block_next_launch();
   else if (!strcmp(command, "block driver")) are_driver_calls_blocked = true;

@@ -55,12 +55,12 @@ typedef struct {
 } Note;
 
 bool has_remote_ranks, are_peers_mirrored;
-int nccl_version = 23007;
+int nccl_version = 23007, abort_milliseconds;
 
 static Comm comms[COMMUNICATORS];
 static Registration *registrations;
 static int comm_count, worlds, groups, all_depths;
-static bool stalls_next, blocks_next;
+static bool stalls_next, blocks_next, is_aborting;
 static int stalled_world, stall_status;
 static char launches[1 << 16], last_config[512];
 
@@ -489,8 +489,15 @@ int ncclCommDestroy(Comm *comm) {
   return planted;
 }
 
+__attribute__((destructor)) static void unload(void) {
+  if (is_aborting) complain("the process exits under an abort, which would then crash");
+}
+
 int ncclCommAbort(Comm *comm) {
   RELEASE;
+  is_aborting = abort_milliseconds > 0;
+  for (int waited = 0; waited < abort_milliseconds; waited++) pause_briefly();
+  is_aborting = false;
   TRY(end(comm, true));
   return planted;
 }

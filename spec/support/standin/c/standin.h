@@ -165,7 +165,7 @@ void write_as_peer(void);
 extern bool has_remote_ranks;
 // Whether those ranks give an allGather what this one does.
 extern bool are_peers_mirrored;
-extern int nccl_version;
+extern int nccl_version, abort_milliseconds;
 // The next launch never ends, and `ncclCommGetAsyncError` gives `status` meanwhile.
 void stall_next_launch(int status);
 // The next launch stays inside `ncclGroupEnd` until the stalled one ends, as when the driver's queue is full.
