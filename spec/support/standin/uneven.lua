@@ -106,6 +106,49 @@ case("gives NCCL a group's own sends after those of its collectives, wherever th
   assert.same({ 'Send rank 0 gpu 0 count 2 peer 1', 'Send rank 0 gpu 0 count 5 peer 1' }, standin.launches())
 end)
 
+case('gives NCCL 2.18 the collectives, the sends to self and the other sends of a group apart', function()
+  standin.setNccl(21803)
+  local comm, t = join(), nccl.zeros(2)
+  local function step()
+    nccl.group(function()
+      comm:allToAll(nccl.zeros(2), nccl.zeros(2))
+      comm:allReduce(t)
+      comm:allToAll(nccl.zeros(4), nccl.zeros(4))
+    end)
+  end
+  -- Only the first may connect, and so runs on a thread of its own.
+  for _ = 1, 2 do
+    step()
+    local order = table.concat(standin.launches(), ','):gsub(' rank 0 gpu 0 count', '')
+    assert.equal(
+      'AllReduce 2,'
+        .. 'Send 1 peer 0,Recv 1 peer 0,Send 2 peer 0,Recv 2 peer 0,'
+        .. 'Send 1 peer 1,Recv 1 peer 1,Send 2 peer 1,Recv 2 peer 1',
+      order
+    )
+  end
+end)
+
+case('gives NCCL 2.18 those apart in a graph too', function()
+  standin.setNccl(21803)
+  local comm, sums, inputs, outputs = nccl.createCommunicators { 1, 2 }, {}, {}, {}
+  for rank = 1, 2 do
+    sums[rank], outputs[rank] = nccl.zeros(2, { device = rank }), nccl.zeros(2, { device = rank })
+    inputs[rank] = nccl.tensor({ 10 * rank + 1, 10 * rank + 2 }, { device = rank })
+  end
+  local plan = nccl.plan(function()
+    nccl.group(function()
+      comm:allReduce(sums)
+      comm:allToAll(inputs, outputs)
+    end)
+  end)
+  plan:run()
+  outputs[1]:fill(0)
+  plan:run()
+  assert.same({ 11, 21 }, outputs[1]:totable())
+  assert.equal(2, standin.calls().cuGraphLaunch)
+end)
+
 case('exchanges the counts of an uneven call through NCCL', function()
   local comm, t = join(), nccl.tensor { 1, 2, 3 }
   local all, incoming = comm:allGatherV(t)

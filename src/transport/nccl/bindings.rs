@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use nccl_sys::{Comm, DataType, RedOp};
 
 use super::Library;
+use super::passes::Pass;
 use crate::collective::{Call, Kind, Part, RankCall};
 use crate::device::{DType, Op};
 use crate::error::Result;
@@ -39,6 +40,46 @@ fn red_op(op: Op) -> RedOp {
         Op::Max => RedOp::Max,
         Op::Avg => RedOp::Avg,
     }
+}
+
+/// The functions of NCCL's that a call is made of.
+enum Function {
+    AllReduce,
+    Reduce,
+    Broadcast,
+    AllGather,
+    ReduceScatter,
+    /// A reduce to each rank.
+    ReduceParts,
+    /// Sends and receives.
+    Exchange,
+}
+
+impl Function {
+    #[inline]
+    fn of(call: &Call) -> Self {
+        // NCCL's kernels for windows need equal offsets, to which no uneven call is held.
+        let is_even = call.routing().has_equal_parts() && !call.registered().is_any();
+        match call.kind() {
+            Kind::AllGatherV if is_even => Self::AllGather,
+            Kind::ReduceScatterV if is_even => Self::ReduceScatter,
+            Kind::ReduceScatterV => Self::ReduceParts,
+            Kind::AllGatherV | Kind::GatherV | Kind::ScatterV | Kind::AllToAllV => Self::Exchange,
+            Kind::AllReduce | Kind::Barrier => Self::AllReduce,
+            Kind::Reduce => Self::Reduce,
+            Kind::Bcast => Self::Broadcast,
+            Kind::AllGather => Self::AllGather,
+            Kind::ReduceScatter => Self::ReduceScatter,
+            Kind::Gather | Kind::Scatter | Kind::AllToAll | Kind::Send | Kind::Recv => {
+                Self::Exchange
+            }
+        }
+    }
+}
+
+/// Whether NCCL sees the call as sends and receives.
+pub fn is_exchange(call: &Call) -> bool {
+    matches!(Function::of(call), Function::Exchange)
 }
 
 /// One rank's call, with the arguments that NCCL's functions share.
@@ -107,24 +148,18 @@ impl<'a> Binding<'a> {
         }
     }
 
-    /// Adds the call to the open NCCL group.
+    /// Adds to the open NCCL group what `pass` has of the call.
     #[inline]
-    pub fn enqueue(&self) -> Result<()> {
-        // NCCL's kernels for windows need equal offsets, to which no uneven call is held.
-        let is_even = self.call.routing().has_equal_parts() && !self.call.registered().is_any();
-        match self.call.kind() {
-            Kind::AllGatherV if is_even => self.all_gather(),
-            Kind::ReduceScatterV if is_even => self.reduce_scatter(),
-            Kind::ReduceScatterV => self.reduce_parts(),
-            Kind::AllGatherV | Kind::GatherV | Kind::ScatterV | Kind::AllToAllV => self.exchange(),
-            Kind::AllReduce | Kind::Barrier => self.all_reduce(),
-            Kind::Reduce => self.reduce(),
-            Kind::Bcast => self.broadcast(),
-            Kind::AllGather => self.all_gather(),
-            Kind::ReduceScatter => self.reduce_scatter(),
-            Kind::Gather | Kind::Scatter | Kind::AllToAll | Kind::Send | Kind::Recv => {
-                self.exchange()
-            }
+    pub fn enqueue(&self, pass: Pass) -> Result<()> {
+        match Function::of(self.call) {
+            Function::Exchange => self.exchange(pass),
+            _ if !pass.has_collectives() => Ok(()),
+            Function::AllReduce => self.all_reduce(),
+            Function::Reduce => self.reduce(),
+            Function::Broadcast => self.broadcast(),
+            Function::AllGather => self.all_gather(),
+            Function::ReduceScatter => self.reduce_scatter(),
+            Function::ReduceParts => self.reduce_parts(),
         }
     }
 
@@ -271,8 +306,9 @@ impl<'a> Binding<'a> {
     /// call makes every connection that later counts could need.
     ///
     /// <https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/usage/p2p.html>
-    fn exchange(&self) -> Result<()> {
-        for peer in self.rank.peers() {
+    fn exchange(&self, pass: Pass) -> Result<()> {
+        let peers = self.rank.peers();
+        for peer in peers.filter(|&peer| pass.has_pair(self.rank.rank(), peer)) {
             let (sent, received) = (self.rank.sends_to(peer), self.rank.receives_from(peer));
             let is_in_place = sent
                 .zip(received)

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use super::abandon::run_abandonably;
 use super::group::MAX_IN_FLIGHT;
 use super::library::GroupState;
+use super::passes::Pass;
 use super::watchdog::Watchdog;
 use crate::device::cuda::{Gpu, launch_lock};
 use crate::error::Result;
@@ -112,12 +113,16 @@ fn capture(
     let comms = &watchdog.comms;
     let enqueue = |step: &GpuLaunch| {
         let _context = gpus[0].push_context()?;
-        // SAFETY: `_in_use` keeps the communicators from ending.
-        let state = comms.library.group(|| unsafe { comms.enqueue(step) })?;
-        if state == GroupState::InProgress {
-            // SAFETY: `_in_use` keeps the communicators from ending, and other threads from using
-            // them.
-            unsafe { comms.await_group("ncclGroupEnd") }?;
+        for &pass in Pass::all_for(comms.library, step.calls()) {
+            // SAFETY: `_in_use` keeps the communicators from ending.
+            let state = comms
+                .library
+                .group(|| unsafe { comms.enqueue(step, pass) })?;
+            if state == GroupState::InProgress {
+                // SAFETY: `_in_use` keeps the communicators from ending, and other threads
+                // from using them.
+                unsafe { comms.await_group("ncclGroupEnd") }?;
+            }
         }
         Ok(())
     };

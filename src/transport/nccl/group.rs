@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::abandon::run_abandonably;
 use super::connect::Connection;
 use super::library::GroupState;
+use super::passes::Pass;
 use super::watchdog::Watchdog;
 use crate::device::cuda::launch_lock;
 use crate::error::Result;
@@ -43,12 +44,13 @@ pub fn launch(members: &[Member]) -> Result<()> {
         }
         submissions.push(Submission { watchdog, launch });
     }
+    let passes = passes_of(members);
     let outcome = if may_connect {
-        // The watchdogs keep the deadline.
-        let check = |monitor: &Monitor, _| monitor.check_failure();
-        enqueue_abandonably(members, |member| member.launch.sequence() - 1, check)
+        connect_and_enqueue(members, passes)
     } else {
-        enqueue(&submissions)
+        passes
+            .iter()
+            .try_for_each(|&pass| enqueue(&submissions, pass))
     };
     outcome.map_err(|mut error| {
         for submission in &submissions {
@@ -62,12 +64,42 @@ pub fn launch(members: &[Member]) -> Result<()> {
 /// connect. No launch is open, so this keeps its own deadline.
 pub fn capture(members: &[Member]) -> Result<()> {
     let last_begun = |member: &Member| member.connection.watchdog.monitor.last_begun();
-    enqueue_abandonably(members, last_begun, |monitor, waited| {
-        monitor.check_setup(waited, "capture the call")
-    })
+    let check = |monitor: &Monitor, waited| monitor.check_setup(waited, "capture the call");
+    for &pass in passes_of(members) {
+        enqueue_abandonably(members, pass, last_begun, check)?;
+    }
+    Ok(())
 }
 
-fn enqueue(submissions: &[Submission]) -> Result<()> {
+/// All members share each of NCCL's groups, so all are divided if one must be.
+#[inline]
+fn passes_of(members: &[Member]) -> &'static [Pass] {
+    let of_each = members.iter().map(|Member { connection, launch }| {
+        Pass::all_for(connection.watchdog.comms.library, launch.calls())
+    });
+    of_each
+        .max_by_key(|passes| passes.len())
+        .unwrap_or_default()
+}
+
+#[cold]
+fn connect_and_enqueue(members: &[Member], passes: &[Pass]) -> Result<()> {
+    let previous = |member: &Member| member.launch.sequence() - 1;
+    // The watchdogs keep the deadline.
+    let check = |monitor: &Monitor, _| monitor.check_failure();
+    for (index, &pass) in passes.iter().enumerate() {
+        // No abort could end an earlier pass's kernel while NCCL is stuck connecting.
+        if index > 0 {
+            for stream in members.iter().flat_map(|member| member.launch.streams()) {
+                stream.synchronize()?;
+            }
+        }
+        enqueue_abandonably(members, pass, previous, check)?;
+    }
+    Ok(())
+}
+
+fn enqueue(submissions: &[Submission], pass: Pass) -> Result<()> {
     let has_several_ranks = submissions
         .iter()
         .any(|submission| submission.launch.streams().len() > 1);
@@ -80,7 +112,7 @@ fn enqueue(submissions: &[Submission]) -> Result<()> {
     let state = submissions[0].watchdog.comms.library.group(|| {
         for submission in submissions {
             // SAFETY: `in_use` keeps the communicators from ending.
-            unsafe { submission.watchdog.comms.enqueue(&submission.launch) }?;
+            unsafe { submission.watchdog.comms.enqueue(&submission.launch, pass) }?;
         }
         Ok(())
     })?;
@@ -101,6 +133,7 @@ fn enqueue(submissions: &[Submission]) -> Result<()> {
 #[cold]
 fn enqueue_abandonably(
     members: &[Member],
+    pass: Pass,
     previous: impl Fn(&Member) -> u64,
     check: impl Fn(&Monitor, Duration) -> Result<()>,
 ) -> Result<()> {
@@ -126,7 +159,7 @@ fn enqueue_abandonably(
         for submission in &submissions {
             submission.watchdog.set_connecting(true);
         }
-        let outcome = enqueue(&submissions);
+        let outcome = enqueue(&submissions, pass);
         for submission in &submissions {
             submission.watchdog.set_connecting(false);
         }

@@ -118,6 +118,13 @@ impl Library {
         self.api.version < Version(2, 26, 0)
     }
 
+    /// Whether a group may need [several passes](super::passes). No release note names the end of
+    /// one of those faults, so this holds until 2.22, which rewrote how groups are scheduled.
+    #[inline]
+    pub fn has_faulty_groups(&self) -> bool {
+        self.api.version < Version(2, 22, 0)
+    }
+
     /// Whether NCCL keeps a communicator's graphs in order with its other launches, and registers
     /// no memory for them.
     pub fn has_safe_graphs(&self) -> bool {

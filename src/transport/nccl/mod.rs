@@ -17,6 +17,7 @@ mod group;
 mod library;
 mod listener;
 mod marks;
+mod passes;
 mod raw_comms;
 mod registry;
 mod warm_shapes;

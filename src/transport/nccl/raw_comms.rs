@@ -11,6 +11,7 @@ use nccl_sys::{Comm, Status, UniqueId};
 
 use super::bindings::Binding;
 use super::library::GroupState;
+use super::passes::Pass;
 use super::{Library, NcclConfig, average};
 use crate::collective::Call;
 use crate::device::Op;
@@ -115,12 +116,12 @@ impl RawComms {
             .collect()
     }
 
-    /// Adds the launch's calls to the open NCCL group.
+    /// Adds to the open NCCL group what `pass` has of the launch's calls.
     ///
     /// # Safety
     /// The communicators have not ended.
     #[inline]
-    pub unsafe fn enqueue(&self, launch: &GpuLaunch) -> Result<()> {
+    pub unsafe fn enqueue(&self, launch: &GpuLaunch, pass: Pass) -> Result<()> {
         // Some collectives are sends and receives to NCCL, which pairs those by their order alone.
         // Ranks may place their own among the collectives differently, so those go last.
         let calls = launch.calls().iter();
@@ -139,7 +140,7 @@ impl RawComms {
             };
             for (index, handle) in self.handles.iter().enumerate() {
                 let stream = launch.streams()[index];
-                if scales_first {
+                if scales_first && pass.has_collectives() {
                     // SAFETY: a `GpuLaunch` gives each rank's stream the use of its buffers.
                     unsafe { average::scale(call, index, stream) }?;
                 }
@@ -147,7 +148,7 @@ impl RawComms {
                 // SAFETY: the handle is this rank's and has not ended, and a `GpuLaunch` gives its
                 // streams the use of its calls' buffers.
                 unsafe { Binding::new(self.library, call, op, index, handle.0, stream) }
-                    .enqueue()?;
+                    .enqueue(pass)?;
             }
         }
         Ok(())

@@ -133,6 +133,34 @@ return function(add)
     values.equal(part:sum(), rank * comm:size())
   end)
 
+  add('several large all-to-alls in a group each deliver their own parts', function(comm)
+    local rank, outputs = comm:rank(), {}
+    -- NCCL cuts the larger into pieces, and different numbers of those leave its sends and receives out of step.
+    local ROWS = { 200000, 3, 700000, 50000 }
+    local function rows(from, to, call)
+      return ROWS[(from + 2 * to + call) % #ROWS + 1]
+    end
+    nccl.group(function()
+      for call = 1, 3 do
+        local counts, incoming = {}, {}
+        for peer = 1, comm:size() do
+          counts[peer], incoming[peer] = rows(rank, peer, call), rows(peer, rank, call)
+        end
+        local input = nccl.zeros(uneven.sum(counts)):fill(10 * call + rank)
+        outputs[call] = comm:allToAllV(input, counts, { incoming = incoming })
+      end
+    end)
+    for call, output in ipairs(outputs) do
+      local first = 1
+      for peer = 1, comm:size() do
+        local part = output:narrow(1, first, rows(peer, rank, call))
+        values.equal(part:min(), 10 * call + peer)
+        values.equal(part:max(), 10 * call + peer)
+        first = first + #part
+      end
+    end
+  end)
+
   add('away from its root, scatterV takes the shape of a row from its output', function(comm)
     local rank, counts = comm:rank(), {}
     for other = 1, comm:size() do

@@ -294,6 +294,20 @@ static const void *source_of(const Note *receive) {
   return send && send->count == receive->count && send->type == receive->type ? send->from : NULL;
 }
 
+// What NCCL 2.18 gets wrong in one communicator's part of a group.
+static int check_old_group(const Comm *comm) {
+  int collectives = 0, to_self = 0, with_peers = 0;
+  for (const Note *note = notes; note < notes + note_count; note++) {
+    if (note->comm != comm) continue;
+    if (note->kind < SEND) collectives++;
+    else if (note->root != comm->rank) with_peers++;
+    else to_self += note->kind == SEND;
+  }
+  REQUIRE(!with_peers || !collectives, "a collective beside a send or receive would end in an illegal address");
+  REQUIRE(!with_peers || to_self < 2, "a second send to the rank itself may meet the wrong receive");
+  return SUCCESS;
+}
+
 static int run_group(int planted) {
   int saved = current_gpu();
   if (group_error || note_count == 0) return group_error ? group_error : planted;
@@ -303,6 +317,7 @@ static int run_group(int planted) {
   int captured = 0;
   groups++;
   for (Note *note = notes; note < notes + note_count; note++) TRY(check_met(note));
+  for (Note *note = notes; nccl_version < 21900 && note < notes + note_count; note++) TRY(check_old_group(note->comm));
   for (Note *note = notes; note < notes + note_count; note++) {
     if (note->kind == RECV) note->from = source_of(note);
     if (note->kind == INIT) note->comm->ready = true;
