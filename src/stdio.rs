@@ -79,3 +79,9 @@ fn wait_for_room(file: BorrowedFd) -> io::Result<()> {
         Err(errno) => Err(errno.into()),
     }
 }
+
+/// Writes out what Lua's files hold, which C would do only at the very end of an exit.
+pub fn flush_all() {
+    // SAFETY: null means every stream.
+    unsafe { libc::fflush(std::ptr::null_mut()) };
+}

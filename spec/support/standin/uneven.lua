@@ -129,6 +129,18 @@ case('gives NCCL 2.18 the collectives, the sends to self and the other sends of 
   end
 end)
 
+case("gives NCCL 2.18 a group's collectives before its sends, whatever their communicators", function()
+  standin.setNccl(21803)
+  local comms, t, u = { join(), join() }, nccl.zeros(2), nccl.zeros(5)
+  for first = 1, 2 do
+    nccl.group(function()
+      comms[first]:send(u, 2)
+      comms[3 - first]:allReduce(t)
+    end)
+    assert.same({ 'AllReduce rank 0 gpu 0 count 2', 'Send rank 0 gpu 0 count 5 peer 1' }, standin.launches())
+  end
+end)
+
 case('gives NCCL 2.18 those apart in a graph too', function()
   standin.setNccl(21803)
   local comm, sums, inputs, outputs = nccl.createCommunicators { 1, 2 }, {}, {}, {}

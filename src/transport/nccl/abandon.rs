@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::error;
 use crate::error::Result;
 use crate::fork::OriginProcess;
 use crate::monitor::TICK;
-use crate::threads;
 use crate::wait::{self, Awaited};
+use crate::{error, stdio, threads};
 
 /// By this age a call has usually done its own setting up, and only waits for its peers on a socket.
 const SETTLED: Duration = Duration::from_secs(3);
@@ -39,8 +38,8 @@ extern "C" fn let_settle() {
     } in abandoned
     {
         if !origin.is_inherited() {
-            // SAFETY: null means every stream. A launcher may end the process during the wait.
-            unsafe { libc::fflush(std::ptr::null_mut()) };
+            // A launcher may end the process during the wait.
+            stdio::flush_all();
             wait::at_most(settled_at.saturating_duration_since(Instant::now()), || {
                 thread.is_finished()
             });

@@ -9,11 +9,11 @@ use std::time::Duration;
 use super::watchdog::Watchdog;
 use crate::bootstrap::close_stores_at_exit;
 use crate::exit_list::ExitList;
-use crate::{error, wait};
+use crate::{error, stdio, wait};
 
 /// How long an exiting process lets NCCL deliver what its finished calls have sent.
 const EXIT_GRACE: Duration = Duration::from_secs(3);
-/// How long, before that, it waits for kernels that are slow to notice an abort.
+/// How long, before that, it waits for each kernel that is slow to notice an abort.
 const SLOW_ABORT_GRACE: Duration = Duration::from_secs(60);
 
 static WATCHDOGS: ExitList<Watchdog> = ExitList::new(end_all);
@@ -40,9 +40,9 @@ extern "C" fn end_all() {
         }
         watchdog.close();
     }
-    wait::at_most(SLOW_ABORT_GRACE, || {
-        !watchdogs.iter().any(|watchdog| has_slow_kernel(watchdog))
-    });
+    watchdogs
+        .iter()
+        .for_each(|watchdog| await_slow_kernels(watchdog));
     wait::at_most(EXIT_GRACE, || {
         !watchdogs.iter().any(|watchdog| is_releasing(watchdog))
     });
@@ -53,8 +53,21 @@ fn is_releasing(watchdog: &Watchdog) -> bool {
     !watchdog.has_released() && !watchdog.is_connecting()
 }
 
-fn has_slow_kernel(watchdog: &Watchdog) -> bool {
-    watchdog.comms.library.aborts_slowly()
-        && is_releasing(watchdog)
-        && !watchdog.marks.are_all_written()
+/// Each queued kernel must notice the abort for itself.
+fn await_slow_kernels(watchdog: &Watchdog) {
+    if !watchdog.comms.library.aborts_slowly() {
+        return;
+    }
+    let marks = &watchdog.marks;
+    let has_kernels = || is_releasing(watchdog) && !marks.are_all_written();
+    while has_kernels() {
+        // A launcher may end the process during the wait.
+        stdio::flush_all();
+        let passed = marks.last_passed();
+        let has_moved = || marks.last_passed() > passed || !has_kernels();
+        wait::at_most(SLOW_ABORT_GRACE, has_moved);
+        if !has_moved() {
+            return;
+        }
+    }
 }

@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::abandon::run_abandonably;
-use super::group::MAX_IN_FLIGHT;
+use super::group::await_room;
 use super::library::GroupState;
 use super::passes::Pass;
 use super::watchdog::Watchdog;
@@ -59,7 +59,7 @@ fn may_use_network(watchdog: &Watchdog) -> bool {
 /// `launch` is of the replay's stretch, and its streams have the use of the methods' buffers too.
 #[inline]
 pub unsafe fn launch(watchdog: &Arc<Watchdog>, launch: &GpuLaunch, replay: &Replay) -> Result<()> {
-    watchdog.wait_for(launch.sequence().saturating_sub(MAX_IN_FLIGHT))?;
+    await_room(watchdog, launch)?;
     let is_first = replay.graphs.is_empty();
     if is_first {
         capture_abandonably(watchdog, launch, replay).map_err(|error| watchdog.explain(error))?;
@@ -103,7 +103,7 @@ fn capture(
 ) -> Result<()> {
     let has_several_ranks = gpus.len() > 1;
     let steps_per_graph = if has_several_ranks {
-        STEPS_PER_GRAPH
+        STEPS_PER_GRAPH / Pass::most(watchdog.comms.library)
     } else {
         usize::MAX
     };
@@ -113,7 +113,7 @@ fn capture(
     let comms = &watchdog.comms;
     let enqueue = |step: &GpuLaunch| {
         let _context = gpus[0].push_context()?;
-        for &pass in Pass::all_for(comms.library, step.calls()) {
+        for pass in Pass::all_for(comms.library, step.calls().iter()) {
             // SAFETY: `_in_use` keeps the communicators from ending.
             let state = comms
                 .library

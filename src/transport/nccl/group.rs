@@ -9,16 +9,16 @@ use smallvec::SmallVec;
 use super::abandon::run_abandonably;
 use super::connect::Connection;
 use super::library::GroupState;
-use super::passes::Pass;
+use super::passes::{Pass, Passes};
 use super::watchdog::Watchdog;
 use crate::device::cuda::launch_lock;
 use crate::error::Result;
 use crate::monitor::Monitor;
 use crate::transport::GpuLaunch;
 
-/// Launches that may be unfinished before the next one waits. The driver's own queue, which blocks,
-/// is longer.
-pub const MAX_IN_FLIGHT: u64 = 128;
+/// Kernels that may be unfinished before the next launch waits. The driver's own queue, which
+/// blocks, is longer.
+const MAX_IN_FLIGHT: usize = 128;
 
 /// One communicator's launch in a group.
 pub struct Member<'a> {
@@ -33,12 +33,19 @@ struct Submission<'a> {
     launch: GpuLaunch<'a>,
 }
 
+/// Waits until the communicator has few enough launches in flight for this one to join them.
+#[inline]
+pub fn await_room(watchdog: &Watchdog, launch: &GpuLaunch) -> Result<()> {
+    let most = MAX_IN_FLIGHT / Pass::most(watchdog.comms.library);
+    watchdog.wait_for(launch.sequence().saturating_sub(most as u64))
+}
+
 pub fn launch(members: &[Member]) -> Result<()> {
     let mut may_connect = false;
     let mut submissions = SmallVec::<[Submission; 1]>::new();
     for &Member { connection, launch } in members {
         let watchdog = &*connection.watchdog;
-        watchdog.wait_for(launch.sequence().saturating_sub(MAX_IN_FLIGHT))?;
+        await_room(watchdog, &launch)?;
         if watchdog.spans_processes() {
             may_connect |= connection.warm_shapes.borrow_mut().insert(launch.calls());
         }
@@ -46,7 +53,7 @@ pub fn launch(members: &[Member]) -> Result<()> {
     }
     let passes = passes_of(members);
     let outcome = if may_connect {
-        connect_and_enqueue(members, passes)
+        connect_and_enqueue(members, &passes)
     } else {
         passes
             .iter()
@@ -65,21 +72,16 @@ pub fn launch(members: &[Member]) -> Result<()> {
 pub fn capture(members: &[Member]) -> Result<()> {
     let last_begun = |member: &Member| member.connection.watchdog.monitor.last_begun();
     let check = |monitor: &Monitor, waited| monitor.check_setup(waited, "capture the call");
-    for &pass in passes_of(members) {
+    for pass in passes_of(members) {
         enqueue_abandonably(members, pass, last_begun, check)?;
     }
     Ok(())
 }
 
-/// All members share each of NCCL's groups, so all are divided if one must be.
 #[inline]
-fn passes_of(members: &[Member]) -> &'static [Pass] {
-    let of_each = members.iter().map(|Member { connection, launch }| {
-        Pass::all_for(connection.watchdog.comms.library, launch.calls())
-    });
-    of_each
-        .max_by_key(|passes| passes.len())
-        .unwrap_or_default()
+fn passes_of(members: &[Member]) -> Passes {
+    let calls = members.iter().flat_map(|member| member.launch.calls());
+    Pass::all_for(members[0].connection.watchdog.comms.library, calls)
 }
 
 #[cold]
@@ -87,14 +89,14 @@ fn connect_and_enqueue(members: &[Member], passes: &[Pass]) -> Result<()> {
     let previous = |member: &Member| member.launch.sequence() - 1;
     // The watchdogs keep the deadline.
     let check = |monitor: &Monitor, _| monitor.check_failure();
-    for (index, &pass) in passes.iter().enumerate() {
-        // No abort could end an earlier pass's kernel while NCCL is stuck connecting.
-        if index > 0 {
+    for &pass in passes {
+        enqueue_abandonably(members, pass, previous, check)?;
+        // No abort could end these kernels while a later pass is stuck connecting.
+        if pass == Pass::Collectives {
             for stream in members.iter().flat_map(|member| member.launch.streams()) {
                 stream.synchronize()?;
             }
         }
-        enqueue_abandonably(members, pass, previous, check)?;
     }
     Ok(())
 }

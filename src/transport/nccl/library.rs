@@ -118,8 +118,9 @@ impl Library {
         self.api.version < Version(2, 26, 0)
     }
 
-    /// Whether a group may need [several passes](super::passes). No release note names the end of
-    /// one of those faults, so this holds until 2.22, which rewrote how groups are scheduled.
+    /// Whether a group may need [several passes](super::passes). The wrong data was mended in
+    /// 2.19.4. No release note names the illegal address, so this holds until 2.22, which rewrote how
+    /// groups are scheduled.
     #[inline]
     pub fn has_faulty_groups(&self) -> bool {
         self.api.version < Version(2, 22, 0)

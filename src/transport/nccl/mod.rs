@@ -230,7 +230,7 @@ impl NcclTransport {
     }
 }
 
-/// Adds the launches, as one NCCL group, to the graphs that the program is capturing.
+/// Adds the launches, together, to the graphs that the program is capturing.
 pub(super) fn capture_group(launches: &[(&NcclTransport, GpuLaunch)]) -> Result<()> {
     if launches.is_empty() {
         return Ok(());
@@ -244,7 +244,7 @@ pub(super) fn capture_group(launches: &[(&NcclTransport, GpuLaunch)]) -> Result<
     group::capture(&members)
 }
 
-/// Starts the launches as one NCCL group.
+/// Starts the launches together.
 #[inline]
 pub(super) fn start_group(launches: &mut [(&NcclTransport, GpuLaunch)]) -> Result<()> {
     if launches.is_empty() {

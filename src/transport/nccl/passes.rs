@@ -8,15 +8,17 @@
 //!
 //! So each sort of operation gets a group of its own, which is a *pass* over the launch's calls.
 
+use smallvec::{SmallVec, smallvec};
+
 use super::Library;
 use super::bindings::is_exchange;
 use crate::collective::Call;
 
 /// Which of a launch's operations go into one of NCCL's groups.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Pass {
     Everything,
-    /// The calls that NCCL has a function for.
+    /// The calls that are not made of sends and receives.
     Collectives,
     /// Each rank's sends to itself, and their receives.
     WithSelf,
@@ -24,16 +26,41 @@ pub enum Pass {
     WithPeers,
 }
 
+const DIVIDED: [Pass; 3] = [Pass::Collectives, Pass::WithSelf, Pass::WithPeers];
+
+pub type Passes = SmallVec<[Pass; DIVIDED.len()]>;
+
 impl Pass {
-    /// The passes of one communicator's launch, in their order. Within a group, too, NCCL runs the
-    /// collectives first.
+    /// The passes of calls that start together, in their order. It takes the calls of all their
+    /// communicators, so that every rank starts its collectives before any of its sends.
     #[inline]
-    pub fn all_for(library: &Library, calls: &[Call]) -> &'static [Self] {
-        if library.has_faulty_groups() && calls.len() > 1 && calls.iter().any(is_exchange) {
-            &[Self::Collectives, Self::WithSelf, Self::WithPeers]
-        } else {
-            &[Self::Everything]
+    pub fn all_for<'a>(library: &Library, calls: impl Iterator<Item = &'a Call> + Clone) -> Passes {
+        let is_divided = library.has_faulty_groups()
+            && calls.clone().count() > 1
+            && calls.clone().any(is_exchange);
+        if !is_divided {
+            return smallvec![Self::Everything];
         }
+        let is_needed = |pass: &Self| calls.clone().any(|call| pass.has_part_of(call));
+        DIVIDED.into_iter().filter(is_needed).collect()
+    }
+
+    /// The most passes, and so kernels, that one launch has.
+    #[inline]
+    pub fn most(library: &Library) -> usize {
+        if library.has_faulty_groups() {
+            DIVIDED.len()
+        } else {
+            1
+        }
+    }
+
+    fn has_part_of(self, call: &Call) -> bool {
+        if !is_exchange(call) {
+            return self.has_collectives();
+        }
+        let mut held = (0..call.operands().len()).map(|index| call.rank(index));
+        held.any(|own| own.peers().any(|peer| self.has_pair(own.rank(), peer)))
     }
 
     #[inline]
