@@ -202,6 +202,19 @@ case('does not abort a communicator while a launch is blocked inside it', functi
   assert.equal(1, standin.calls().ncclCommRevoke)
 end)
 
+case('makes a new communicator only once a failed one has been aborted', function()
+  standin.allowRemoteRanks()
+  local function join()
+    return nccl.init { id = nccl.getUniqueId(), rank = 1, size = 2 }
+  end
+  local failed = join()
+  standin.slowAbort(200)
+  failed:abort()
+  local comm = join()
+  assert.equal(1, standin.state().communicators)
+  comm:close()
+end)
+
 case('waits at its exit for a kernel of NCCL 2.18, which is slow to notice an abort #slow', function()
   standin.allowRemoteRanks()
   standin.setNccl(21803)

@@ -21,6 +21,9 @@ use crate::wait;
 
 /// How long the end of a communicator is waited for, if a graph of the program's may hold it up.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(3);
+/// How long a new communicator waits for failed ones to be aborted. That mostly takes half a
+/// second, but may wait for a peer that is stopped.
+const ABORT_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Connection {
     pub watchdog: Arc<Watchdog>,
@@ -42,6 +45,7 @@ impl Connection {
         config: NcclConfig,
     ) -> Result<Self> {
         let library = Library::get()?;
+        await_aborts();
         let _launching = (gpus.len() > 1).then(launch_lock);
         if library.touches_peer_buffers() {
             for gpu in &gpus {
@@ -70,6 +74,17 @@ impl Connection {
             is_ordered_by_nccl: library.orders_launches(),
         })
     }
+}
+
+/// An abort frees memory, which waits for every kernel on the GPU and holds up the driver meanwhile.
+/// A new communicator's first launch could then be held inside NCCL with its kernel started, where
+/// no abort may reach it. If its peer failed too, each would wait for the other for good.
+fn await_aborts() {
+    let mut failed = exit::watchdogs();
+    failed.retain(|watchdog| watchdog.monitor.progress.failure().is_some());
+    wait::at_most(ABORT_PATIENCE, || {
+        !failed.iter().any(|watchdog| watchdog.awaits_release())
+    });
 }
 
 impl Drop for Connection {

@@ -29,8 +29,13 @@ pub fn any_spans_processes() -> bool {
     WATCHDOGS.is_any_alive()
 }
 
+/// Those of this process's communicators with other processes.
+pub fn watchdogs() -> Vec<Arc<Watchdog>> {
+    WATCHDOGS.alive()
+}
+
 extern "C" fn end_all() {
-    let watchdogs = WATCHDOGS.alive();
+    let watchdogs = watchdogs();
     for watchdog in &watchdogs {
         watchdog.catch_up();
         if watchdog.monitor.oldest_open().is_some() {
@@ -44,13 +49,8 @@ extern "C" fn end_all() {
         .iter()
         .for_each(|watchdog| await_slow_kernels(watchdog));
     wait::at_most(EXIT_GRACE, || {
-        !watchdogs.iter().any(|watchdog| is_releasing(watchdog))
+        !watchdogs.iter().any(|watchdog| watchdog.awaits_release())
     });
-}
-
-/// A communicator that is stuck connecting cannot be released.
-fn is_releasing(watchdog: &Watchdog) -> bool {
-    !watchdog.has_released() && !watchdog.is_connecting()
 }
 
 /// Each queued kernel must notice the abort for itself.
@@ -59,7 +59,7 @@ fn await_slow_kernels(watchdog: &Watchdog) {
         return;
     }
     let marks = &watchdog.marks;
-    let has_kernels = || is_releasing(watchdog) && !marks.are_all_written();
+    let has_kernels = || watchdog.awaits_release() && !marks.are_all_written();
     while has_kernels() {
         // A launcher may end the process during the wait.
         stdio::flush_all();

@@ -115,8 +115,13 @@ impl Watchdog {
         outcome
     }
 
-    pub fn has_released(&self) -> bool {
+    fn has_released(&self) -> bool {
         self.has_released.load(Acquire)
+    }
+
+    /// Whether it is yet to be released, and can be. One that is stuck connecting cannot.
+    pub fn awaits_release(&self) -> bool {
+        !self.has_released() && !self.is_connecting()
     }
 
     /// Completes the launches that the streams have passed.
