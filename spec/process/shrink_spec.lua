@@ -78,6 +78,9 @@ describe('shrink', function()
       end
       fail(comm, 'timeout')
       local lost = comm:lost()
+      -- On a busy GPU the survivors' calls can end seconds apart.
+      flags.post('failed.' .. rank)
+      flags.await('failed.' .. 4 - rank)
       local survivors, leftOut = comm:shrink { timeout = 1 }
       print(list(lost), list(leftOut), members(survivors))
     ]], 3, { SPEC_TIMEOUT = route.gpu and 5 or 1 })

@@ -14,7 +14,8 @@ local function run(call, make, options, count)
     end
   end
   assert(last:max() == 1, 'the last result is wrong')
-  return bytes / MIB, resident
+  -- On a GPU the first `max` may load the driver's compiler, which must not count against a later run.
+  return bytes / MIB, math.max(resident, usage.resident())
 end
 
 return function(call, calls)
