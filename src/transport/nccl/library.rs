@@ -112,8 +112,8 @@ impl Library {
         is_switched_on("NCCL_LAUNCH_ORDER_IMPLICIT") && self.api.version >= Version(2, 26, 0)
     }
 
-    /// Whether a waiting kernel looks for an abort only once in a million turns of its loop. That is
-    /// about a second of the GPU's time, and many times as long where processes share it.
+    /// Whether a waiting kernel looks for an abort only once in a million turns of its loop. Where
+    /// processes share the GPU, that takes many seconds.
     pub fn aborts_slowly(&self) -> bool {
         self.api.version < Version(2, 26, 0)
     }
