@@ -45,7 +45,8 @@ impl Connection {
         config: NcclConfig,
     ) -> Result<Self> {
         let library = Library::get()?;
-        await_aborts();
+        // Peers with no abort to wait for are already using up their deadline.
+        await_aborts(ABORT_PATIENCE.min(monitor.timeout / 4));
         let _launching = (gpus.len() > 1).then(launch_lock);
         if library.touches_peer_buffers() {
             for gpu in &gpus {
@@ -79,10 +80,10 @@ impl Connection {
 /// An abort frees memory, which waits for every kernel on the GPU and holds up the driver meanwhile.
 /// A new communicator's first launch could then be held inside NCCL with its kernel started, where
 /// no abort may reach it. If its peer failed too, each would wait for the other for good.
-fn await_aborts() {
+fn await_aborts(patience: Duration) {
     let mut failed = exit::watchdogs();
-    failed.retain(|watchdog| watchdog.monitor.progress.failure().is_some());
-    wait::at_most(ABORT_PATIENCE, || {
+    failed.retain(|watchdog| watchdog.is_newly_failed());
+    wait::at_most(patience, || {
         !failed.iter().any(|watchdog| watchdog.awaits_release())
     });
 }

@@ -18,7 +18,7 @@
 //!    calls, so it destroys those too.
 
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -56,6 +56,7 @@ pub struct Watchdog {
     is_closing: Mutex<bool>,
     closed: Condvar,
     has_released: AtomicBool,
+    was_found_failed: AtomicBool,
 }
 
 impl Watchdog {
@@ -79,6 +80,7 @@ impl Watchdog {
             is_closing: Mutex::new(false),
             closed: Condvar::new(),
             has_released: AtomicBool::new(false),
+            was_found_failed: AtomicBool::new(false),
         });
         let for_thread = watchdog.clone();
         let thread = threads::spawn("nccl-watchdog", move || for_thread.run(listener))?;
@@ -122,6 +124,12 @@ impl Watchdog {
     /// Whether it is yet to be released, and can be. One that is stuck connecting cannot.
     pub fn awaits_release(&self) -> bool {
         !self.has_released() && !self.is_connecting()
+    }
+
+    /// True the first time that it is asked after a failure. An abort that never ends then delays
+    /// only one new communicator.
+    pub fn is_newly_failed(&self) -> bool {
+        self.monitor.progress.failure().is_some() && !self.was_found_failed.swap(true, Relaxed)
     }
 
     /// Completes the launches that the streams have passed.
