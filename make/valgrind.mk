@@ -22,7 +22,8 @@ valgrind-specs:
 
 # Nobody takes the DLPack tensors that this exports, so it does not look for leaks.
 valgrind-arguments:
-	$(memcheck-environment) LUA_NCCL_DEVICES=2 LUA_NCCL_TIMEOUT=30; mkdir -p build/valgrind && cd build/valgrind && \
+	$(memcheck-environment) LUA_NCCL_DEVICES=2 LUA_NCCL_TIMEOUT=30 LUA_NCCL_TRACE=trace; \
+		mkdir -p build/valgrind && cd build/valgrind && \
 		$(MEMCHECK) --leak-check=no $(VALGRIND_LUA) ../../spec/support/property/arguments.lua 1 2 nccl tensor comm work plan file buckets store
 
 valgrind-processes:
