@@ -206,13 +206,12 @@ impl Tensor {
                 shape.rows()
             );
         }
-        Ok(self.view_from(first * shape.row_count(), shape.with_rows(rows)?))
+        Ok(self.view_from(first * shape.row_elements(), shape.with_rows(rows)?))
     }
 
     /// A view of one row, with one dimension less.
     pub fn select(&self, row: usize) -> Result<Self> {
-        self.narrow(row, 1)?
-            .view(Shape::new(self.shape().row_dims())?)
+        self.narrow(row, 1)?.view(self.shape().row())
     }
 
     /// A flat view of both, if `next` starts where this one ends in one storage.

@@ -66,8 +66,16 @@ impl Shape {
 
     /// The elements in one row.
     #[inline]
-    pub fn row_count(&self) -> usize {
+    pub fn row_elements(&self) -> usize {
         self.row_dims().iter().product()
+    }
+
+    /// The shape of one row. It is within the limits, since this one is.
+    pub fn row(&self) -> Self {
+        Self {
+            dims: SmallVec::from_slice(self.row_dims()),
+            count: self.row_elements(),
+        }
     }
 
     /// This shape with `rows` as its first dimension.

@@ -43,7 +43,7 @@ impl<'a> Checker<'a> {
             }
             Counts::OfPairs(held) => {
                 self.check_rows_of_pairs(held)?;
-                shape.row_count()
+                shape.row_elements()
             }
         };
         let signature = Signature {
@@ -60,7 +60,7 @@ impl<'a> Checker<'a> {
             let output_count = self.uneven_output_shape(counts, index, model)?.count();
             operands.push(self.operands(index, model, output_count, &mut changes)?);
         }
-        let routing = Routing::uneven(&signature, self.ranks, counts, shape.row_count());
+        let routing = Routing::uneven(&signature, self.ranks, counts, shape.row_elements());
         self.finish(
             signature,
             site,
