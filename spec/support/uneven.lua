@@ -50,12 +50,12 @@ end
 
 --- The `incoming` that `rank` gets, if the call gives any.
 function uneven.incoming(call, rank)
-  if call.name ~= 'allToAllV' then
-    return uneven.joins[call.name] and call.counts or nil
+  if not uneven.joins[call.name] then
+    return nil
   end
   local incoming = {}
   for sender, sent in ipairs(call.counts) do
-    incoming[sender] = sent[rank]
+    incoming[sender] = call.name == 'allToAllV' and sent[rank] or sent
   end
   return incoming
 end

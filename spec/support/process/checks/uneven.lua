@@ -51,7 +51,9 @@ local function exercise(comm, call)
   local function make(options)
     options = options or {}
     options.op, options.root = call.op, call.root
-    options.output, options.incoming = not call.allocates and output or nil, not call.exchanges and wanted or nil
+    options.output = not call.allocates and output or nil
+    -- Not `wanted` itself, which the call would return to be compared with itself.
+    options.incoming = not call.exchanges and uneven.incoming(call, rank) or nil
     result, incoming = uneven.make(comm, call.name, input, uneven.sent(call, rank), options)
   end
   local mode = call.mode and { [call.mode] = true } or {}
