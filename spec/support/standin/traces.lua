@@ -86,31 +86,38 @@ for _, route in ipairs { { 'nccl', { 2, 4 } }, { 'shared-gpu', { 1, 5 } } } do
   local function fewTimestamps()
     traced(function(folder)
       local list = zerosOn(devices)
+      local function call(mode)
+        nccl.allReduce(list, nil, mode)
+      end
+      local plan = nccl.plan(function()
+        nccl.allReduce(list)
+        nccl.bcast(list)
+      end)
+      local function graph(mode)
+        plan:run(mode)
+      end
       --- Each timestamp is read once, which ends its launch in the trace.
-      local function timestampsOf(f)
+      local function timestampsOfTwo(launch, mode)
         awaitEnds(folder)
         local before = standin.calls().cuEventElapsedTime or 0
-        f()
+        list[1]:fill(1)
+        launch(mode)
+        launch(mode)
         nccl.synchronizeAll()
         awaitEnds(folder)
         return (standin.calls().cuEventElapsedTime or 0) - before
       end
-      local function twoBlockingCalls()
-        list[1]:fill(1)
-        nccl.allReduce(list)
-        nccl.allReduce(list)
+      -- A plan's first run goes step by step, and its second makes the graph.
+      graph()
+      graph()
+      for _, launch in ipairs { call, graph } do
+        assert.equal(1, timestampsOfTwo(launch))
+        assert.equal(4, timestampsOfTwo(launch, true))
+        assert.equal(4, timestampsOfTwo(launch, { overlap = true }))
       end
-      local function twoQueuedCalls()
-        list[1]:fill(1)
-        nccl.allReduce(list, nil, true)
-        nccl.allReduce(list, nil, true)
-      end
-      nccl.allReduce(list)
-      assert.equal(1, timestampsOf(twoBlockingCalls))
-      assert.equal(4, timestampsOf(twoQueuedCalls))
       -- The program may now queue work of its own between the two.
       nccl.getStream(devices[1])
-      assert.equal(2, timestampsOf(twoBlockingCalls))
+      assert.equal(2, timestampsOfTwo(call))
     end)
   end
   case('takes a timestamp only where the host cannot know the time on ' .. transport, fewTimestamps, SHARED)

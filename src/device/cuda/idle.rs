@@ -1,6 +1,6 @@
 //! Whether a stream is idle, as far as that is known without a call to the driver.
 //!
-//! Each GPU remembers the stream that was last waited for, until any of its streams is used again.
+//! Each GPU remembers the stream that was last waited for, until that stream is used again.
 //! Another thread may queue work just as a wait ends, so the answer is good for timing a launch,
 //! and never for ordering one.
 
@@ -19,8 +19,10 @@ impl IdleStream {
     }
 
     #[inline]
-    pub fn forget(&self) {
-        self.0.store(NONE.get(), Relaxed);
+    pub fn forget(&self, stream: StreamHandle) {
+        if self.0.load(Relaxed) == stream.get() {
+            self.0.store(NONE.get(), Relaxed);
+        }
     }
 }
 

@@ -127,7 +127,7 @@ impl Stream {
     /// For a call to the driver or NCCL, after which the stream may have work.
     #[inline]
     pub(crate) fn raw(self) -> sys::CUstream {
-        self.gpu.idle_stream.forget();
+        self.gpu.idle_stream.forget(self.handle);
         self.handle.get() as sys::CUstream
     }
 
