@@ -8,7 +8,7 @@ local SEED = tonumber(os.getenv('SPEC_SEED') or 1)
 -- Arguments are read by the same code on every route, and a GPU takes far longer to set each call up.
 local THINNING = route.pick(1, 10, 40)
 
-describe('arbitrary arguments', function()
+describe('arbitrary arguments #native', function()
   it('are tried on every function in the reference', function()
     local count = 0
     for owner, name in shell.read('docs/reference.md'):gmatch('\n| `(%l+)[.:](%w+)%(') do

@@ -37,7 +37,7 @@ local function column(rows, index)
   return table.concat(cells, ' ')
 end
 
-describe('lua-nccl perf', function()
+describe('lua-nccl perf #native', function()
   local folder, remove
   before_each(function()
     folder, remove = shell.folder()
