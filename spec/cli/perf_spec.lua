@@ -82,7 +82,7 @@ describe('lua-nccl perf #native', function()
     end)
 
     for _, variant in ipairs { ' -R 1', ' -G 2', ' -R 2 -G 2 -z 0' } do
-      it('checks ' .. collective.name .. ' with' .. variant .. ', in one process and in several #native', function()
+      it('checks ' .. collective.name .. ' with' .. variant .. ', in one process and in several', function()
         expectCorrect(command('perf ' .. collective.name .. flags .. variant .. ' -g 3'))
         expectCorrect(command('run -n 3 bin/lua-nccl perf ' .. collective.name .. flags .. variant))
       end)
