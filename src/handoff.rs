@@ -73,41 +73,42 @@ impl Ring<'_> {
     }
 }
 
-/// A sequence lock: words that one writer replaces and any number read. No reader can hold the
-/// writer up. Instead a read fails if a write has overlapped it.
+/// A sequence lock with two copies: words that one writer replaces and any number read. Neither
+/// side can hold the other up. While the writer fills one copy, the readers take the other, so a
+/// writer that is preempted, stopped or killed halfway leaves them its last words.
 #[derive(Default)]
 #[repr(C)]
 pub struct SeqLock<Words> {
-    /// Rises before each write and after it, so it is odd while the words are being written.
-    sequence: AtomicU64,
-    words: Words,
+    /// How many writes have ended. Its [`place`] is the copy to read.
+    written: Counter,
+    copies: [Words; 2],
 }
 
 impl<Words: AsRef<[AtomicU64]>> SeqLock<Words> {
     pub fn write(&self, words: impl Iterator<Item = u64>) {
-        self.sequence.fetch_add(1, Relaxed);
+        let number = self.written.get() + 1;
+        // A slow reader of this copy that sees a new word also sees that the count has moved on.
         fence(Release);
-        for (slot, word) in self.words.as_ref().iter().zip(words) {
+        for (slot, word) in self.copies[place(number)].as_ref().iter().zip(words) {
             slot.store(word, Relaxed);
         }
-        self.sequence.fetch_add(1, Release);
+        self.written.set(number);
     }
 
-    /// `None` before the first write has ended, and during any other.
+    /// `None` before the first write has ended. It starts again only if a write ends meanwhile.
     pub fn read(&self) -> Option<Vec<u64>> {
-        let sequence = self.sequence.load(Acquire);
-        let words = self
-            .words
-            .as_ref()
-            .iter()
-            .map(|word| word.load(Relaxed))
-            .collect();
-        fence(Acquire);
-        let was_complete = sequence > 0 && sequence.is_multiple_of(2);
-        if !was_complete || self.sequence.load(Relaxed) != sequence {
-            return None;
+        loop {
+            let number = self.written.get();
+            if number == 0 {
+                return None;
+            }
+            let copy = self.copies[place(number)].as_ref();
+            let words = copy.iter().map(|word| word.load(Relaxed)).collect();
+            fence(Acquire);
+            if self.written.get() == number {
+                return Some(words);
+            }
         }
-        Some(words)
     }
 }
 

@@ -142,21 +142,35 @@ fn a_ring_delivers_in_order_and_a_send_ends_after_its_last_chunk_is_taken() {
     });
 }
 
+/// A rank whose report cannot be read passes for one that has not made the call.
 #[test]
-fn a_sequence_lock_is_never_read_torn() {
+fn a_sequence_lock_is_read_whole_wherever_its_writer_stands() {
     model(|| {
         let reader = Arc::<SeqLock<[sync::AtomicU64; 2]>>::default();
+        assert_eq!(reader.read(), None);
+        reader.write([1; 2].into_iter());
         let writer = reader.clone();
+        // The last of these reuses the copy of the first words.
         let thread = spawn(move || {
-            for word in 1..=2 {
+            for word in 2..=3 {
                 writer.write([word; 2].into_iter());
             }
         });
-        if let Some(words) = reader.read() {
-            assert!(words == [1, 1] || words == [2, 2]);
-        }
+        let words = reader.read().expect("the words of a write that has ended");
+        assert!(matches!(words[..], [1, 1] | [2, 2] | [3, 3]), "{words:?}");
         thread.join().unwrap();
-        assert_eq!(reader.read(), Some(vec![2, 2]));
+        assert_eq!(reader.read(), Some(vec![3, 3]));
+    });
+}
+
+#[test]
+fn a_writer_that_stands_still_halfway_holds_no_reader_up() {
+    model(|| {
+        let lock = SeqLock::<[sync::AtomicU64; 2]>::default();
+        lock.write([1; 2].into_iter());
+        let read_between_words = |_: &u64| assert_eq!(lock.read(), Some(vec![1, 1]));
+        lock.write([2; 2].into_iter().inspect(read_between_words));
+        assert_eq!(lock.read(), Some(vec![2, 2]));
     });
 }
 

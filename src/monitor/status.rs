@@ -19,8 +19,6 @@ use crate::bootstrap::Segment;
 use crate::handoff::{Counter, SeqLock};
 
 pub const MAX_LOCAL_RANKS: usize = 256;
-/// How often a reader tries for a report that its writer is replacing.
-const READ_ATTEMPTS: usize = 8;
 
 /// In the order in which a rank can pass through them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
@@ -88,10 +86,9 @@ impl Slot {
         self.report.write(words.iter().copied());
     }
 
-    /// `None` if there is none yet, or its writer stopped halfway.
+    /// `None` if there is none yet.
     pub fn read_report(&self) -> Option<Report> {
-        let words = (0..READ_ATTEMPTS).find_map(|_| self.report.read())?;
-        Report::parse(bytemuck::cast_slice(&words))
+        Report::parse(bytemuck::cast_slice(&self.report.read()?))
     }
 }
 
