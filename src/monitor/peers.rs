@@ -37,8 +37,8 @@ pub struct Peers {
     local_ranks: Vec<usize>,
     /// By rank. `None` for those of other machines.
     locals: Vec<Option<LocalRank>>,
-    /// Held while this rank's report is written, since several threads publish it.
-    publishing: Mutex<()>,
+    /// Locked while this rank's report is written, since several threads publish it.
+    has_shown_failure: Mutex<bool>,
     remote: Option<RemotePeers>,
     /// Kept open by a world that can be tainted, so that ranks of other worlds reach its status
     /// through this process.
@@ -66,7 +66,7 @@ impl Peers {
             status,
             local_ranks,
             locals,
-            publishing: Mutex::default(),
+            has_shown_failure: Mutex::default(),
             remote: None,
             segment: None,
         };
@@ -226,9 +226,15 @@ impl Peers {
         }
     }
 
+    /// One thread may take its report before another fails, and come here after it. That report is
+    /// dropped, or the peers would not learn why this rank has failed.
     pub(super) fn publish(&self, report: &Report) {
-        let _publishing = self.publishing.lock();
-        self.own().write_report(report);
+        let has_failure = report.failure().is_some();
+        let mut has_shown_failure = self.has_shown_failure.lock();
+        if has_failure || !*has_shown_failure {
+            self.own().write_report(report);
+            *has_shown_failure = has_failure;
+        }
     }
 
     /// Shows a report with this rank's failure to every machine.
@@ -278,5 +284,31 @@ impl Peers {
 impl Drop for Peers {
     fn drop(&mut self) {
         self.withdraw();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::recorder::FlightRecorder;
+    use super::*;
+    use crate::bootstrap::{PeerInfo, Terms};
+    use crate::settings::Backend;
+
+    fn world_of_one() -> Peers {
+        let mut segment = Segment::create().unwrap();
+        segment.grow(StatusSegment::bytes(1)).unwrap();
+        let terms = Terms::new(1, Backend::Cpu, None, false);
+        let table = PeerTable::new(&[PeerInfo::new(terms, 0, None, &segment, None)]);
+        Peers::new(0, table, StatusSegment::map(&segment, 1).unwrap())
+    }
+
+    #[test]
+    fn a_report_from_before_a_failure_does_not_hide_it() {
+        let (peers, recorder) = (world_of_one(), FlightRecorder::default());
+        let earlier = Report::new(&recorder, None);
+        peers.publish_failure(&Report::new(&recorder, Some(&error!(Closed, "aborted"))));
+        peers.publish(&earlier);
+        let shown = peers.report(0).unwrap().failure();
+        assert_eq!(shown.unwrap().to_string(), "aborted");
     }
 }
