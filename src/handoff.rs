@@ -74,8 +74,8 @@ impl Ring<'_> {
 }
 
 /// A sequence lock with two copies: words that one writer replaces and any number read. Neither
-/// side can hold the other up. While the writer fills one copy, the readers take the other, so a
-/// writer that is preempted, stopped or killed halfway leaves them its last words.
+/// side waits for the other. While the writer fills one copy, the readers take the other, so a
+/// writer that is preempted, stopped or killed halfway leaves them its last whole write.
 #[derive(Default)]
 #[repr(C)]
 pub struct SeqLock<Words> {

@@ -31,6 +31,7 @@ use parking_lot::Mutex;
 
 use dependents::Dependents;
 pub use fault::Fault;
+use peers::Audience;
 pub use peers::Peers;
 use recorder::FlightRecorder;
 pub use recorder::Lane;
@@ -230,10 +231,14 @@ impl Monitor {
         if let Some(tracer) = self.tracer.get() {
             tracer.fail();
         }
+        self.publish_failure();
+        self.progress.failure().cloned().unwrap_or(error)
+    }
+
+    fn publish_failure(&self) {
         if let Some(peers) = &self.peers {
             peers.publish_failure(&self.report());
         }
-        self.progress.failure().cloned().unwrap_or(error)
     }
 
     /// As [`Monitor::fail`], for an error that the caller goes on to raise.
@@ -271,7 +276,7 @@ impl Monitor {
     /// Shows this rank's last calls and its failure to the ranks of this machine.
     pub fn publish_report(&self) {
         if let Some(peers) = &self.peers {
-            peers.publish(&self.report());
+            peers.publish(&self.report(), Audience::ThisMachine);
         }
     }
 
@@ -286,3 +291,6 @@ impl Verifier for Monitor {
         self.complete(sequence);
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -21,6 +21,13 @@ const JOIN_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// Looking at a process costs several system calls. Up to this many ranks, each looks at all.
 const MAX_RANKS_ALWAYS_LOOKED_AT: usize = 8;
 
+/// Who is shown a report. Other machines cost a request to the store.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Audience {
+    ThisMachine,
+    AllMachines,
+}
+
 /// A rank of this machine.
 #[derive(Clone, Copy)]
 struct LocalRank {
@@ -37,7 +44,8 @@ pub struct Peers {
     local_ranks: Vec<usize>,
     /// By rank. `None` for those of other machines.
     locals: Vec<Option<LocalRank>>,
-    /// Locked while this rank's report is written, since several threads publish it.
+    /// Whether this rank has published its failure. Several threads publish its report, and each
+    /// holds this lock meanwhile.
     has_shown_failure: Mutex<bool>,
     remote: Option<RemotePeers>,
     /// Kept open by a world that can be tainted, so that ranks of other worlds reach its status
@@ -226,20 +234,26 @@ impl Peers {
         }
     }
 
-    /// One thread may take its report before another fails, and come here after it. That report is
-    /// dropped, or the peers would not learn why this rank has failed.
-    pub(super) fn publish(&self, report: &Report) {
-        let has_failure = report.failure().is_some();
-        let mut has_shown_failure = self.has_shown_failure.lock();
-        if has_failure || !*has_shown_failure {
-            self.own().write_report(report);
-            *has_shown_failure = has_failure;
+    /// Drops a report that one thread took before this rank's failure, if another has shown that
+    /// failure since.
+    pub(super) fn publish(&self, report: &Report, audience: Audience) {
+        let has_shown_failure = self.has_shown_failure.lock();
+        if *has_shown_failure && report.failure().is_none() {
+            return;
+        }
+        self.own().write_report(report);
+        if audience == Audience::AllMachines
+            && let Some(remote) = &self.remote
+        {
+            remote.publish(self.rank, report);
         }
     }
 
     /// Shows a report with this rank's failure to every machine.
     pub(super) fn publish_failure(&self, report: &Report) {
-        self.publish(report);
+        let mut has_shown_failure = self.has_shown_failure.lock();
+        *has_shown_failure = true;
+        self.own().write_report(report);
         // Before the state, which makes other ranks fail and publish that in turn.
         if let Some(remote) = &self.remote {
             remote.publish_failure(self.rank, report);
@@ -284,31 +298,5 @@ impl Peers {
 impl Drop for Peers {
     fn drop(&mut self) {
         self.withdraw();
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::super::recorder::FlightRecorder;
-    use super::*;
-    use crate::bootstrap::{PeerInfo, Terms};
-    use crate::settings::Backend;
-
-    fn world_of_one() -> Peers {
-        let mut segment = Segment::create().unwrap();
-        segment.grow(StatusSegment::bytes(1)).unwrap();
-        let terms = Terms::new(1, Backend::Cpu, None, false);
-        let table = PeerTable::new(&[PeerInfo::new(terms, 0, None, &segment, None)]);
-        Peers::new(0, table, StatusSegment::map(&segment, 1).unwrap())
-    }
-
-    #[test]
-    fn a_report_from_before_a_failure_does_not_hide_it() {
-        let (peers, recorder) = (world_of_one(), FlightRecorder::default());
-        let earlier = Report::new(&recorder, None);
-        peers.publish_failure(&Report::new(&recorder, Some(&error!(Closed, "aborted"))));
-        peers.publish(&earlier);
-        let shown = peers.report(0).unwrap().failure();
-        assert_eq!(shown.unwrap().to_string(), "aborted");
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::peers::Audience;
 use super::recorder::NumberedCall;
 use super::remote::RemoteView;
 use super::snapshot::{Depth, Snapshot};
@@ -69,7 +70,13 @@ impl Monitor {
         let waited = wait::until_met(condition, first_check, |condition, waited| {
             self.check_failure()?;
             let stalled_for = earlier + waited;
-            self.inspect_with(stalled_for, Pacing::Lockstep, &condition.outstanding())?;
+            let calls = self.recorder.lock().oldest_launch();
+            self.inspect_calls(
+                &calls,
+                stalled_for,
+                Pacing::Lockstep,
+                &condition.outstanding(),
+            )?;
             Ok(self.time_to_next_inspection(stalled_for))
         })?;
         Ok(earlier + waited)
@@ -81,19 +88,21 @@ impl Monitor {
         tick.min(self.timeout / 4).min(time_left)
     }
 
-    /// Errs if the oldest open launch, which has stood still for `stalled_for`, cannot finish or is
-    /// overdue.
-    pub fn inspect(&self, stalled_for: Duration, pacing: Pacing) -> Verdict {
-        self.inspect_with(stalled_for, pacing, &Outstanding::default())
+    /// Errs if launch `sequence`, which has stood still for `stalled_for` as the oldest open one,
+    /// cannot finish or is overdue.
+    pub fn inspect(&self, sequence: u64, stalled_for: Duration, pacing: Pacing) -> Verdict {
+        // Another thread may have completed it just now, and the next must not inherit its time.
+        let calls = self.recorder.lock().open_until(sequence);
+        self.inspect_calls(&calls, stalled_for, pacing, &Outstanding::default())
     }
 
-    fn inspect_with(
+    fn inspect_calls(
         &self,
+        calls: &[NumberedCall],
         stalled_for: Duration,
         pacing: Pacing,
         outstanding: &Outstanding,
     ) -> Verdict {
-        let calls = self.recorder.lock().oldest_launch();
         let Some(first) = calls.first() else {
             return Ok(());
         };
@@ -110,18 +119,18 @@ impl Monitor {
         self.report_stall(peers, first.sequence, stalled_for);
 
         if is_overdue {
-            let snapshot = full_snapshot(peers, &calls);
+            let snapshot = full_snapshot(peers, calls);
             let silent = &outstanding.ranks;
             return Err(diagnosis::of_timeout(
                 &snapshot,
-                &calls,
+                calls,
                 self.timeout,
                 silent,
             ));
         }
-        let remote = poll_remote(peers, &calls, stalled_for, pacing, outstanding);
-        let snapshot = Snapshot::take(peers, &calls, Depth::Routine, remote);
-        diagnosis::of_stall(&snapshot, &calls, pacing)
+        let remote = poll_remote(peers, calls, stalled_for, pacing, outstanding);
+        let snapshot = Snapshot::take(peers, calls, Depth::Routine, remote);
+        diagnosis::of_stall(&snapshot, calls, pacing)
     }
 
     /// For a transport that has lost a connection and cannot say whose. Errs if that explains why
@@ -137,16 +146,17 @@ impl Monitor {
     }
 
     fn report_stall(&self, peers: &Peers, sequence: u64, stalled_for: Duration) {
-        let report = self.report();
-        peers.publish(&report);
-        peers.show_waiting();
-        self.reported_stall.store(sequence, Relaxed);
-        if let Some(remote) = peers.remote()
+        let audience = if let Some(remote) = peers.remote()
             && stalled_for >= (remote.poll_interval() * POLLS_BEFORE_REPORT).min(self.timeout / 4)
             && self.last_reported_remotely.swap(sequence, Relaxed) != sequence
         {
-            remote.publish(self.rank, &report);
-        }
+            Audience::AllMachines
+        } else {
+            Audience::ThisMachine
+        };
+        peers.publish(&self.report(), audience);
+        peers.show_waiting();
+        self.reported_stall.store(sequence, Relaxed);
     }
 
     /// For a launch that has finished after all. No counter shows that for a send or a recv between
@@ -157,13 +167,12 @@ impl Monitor {
         let Some(peers) = &self.peers else {
             return;
         };
-        let report = self.report();
-        peers.publish(&report);
-        if let Some(remote) = peers.remote()
-            && self.last_reported_remotely.load(Relaxed) == sequence
-        {
-            remote.publish(self.rank, &report);
-        }
+        let audience = if self.last_reported_remotely.load(Relaxed) == sequence {
+            Audience::AllMachines
+        } else {
+            Audience::ThisMachine
+        };
+        peers.publish(&self.report(), audience);
     }
 }
 

@@ -188,8 +188,10 @@ impl Watchdog {
             if self.monitor.progress.failure().is_some() || (was_closing && oldest_open.is_none()) {
                 return Ok(());
             }
-            if oldest_open.is_some() && oldest_open == watched_launch {
-                self.inspect(stalled_for.elapsed())?;
+            if let Some(sequence) = oldest_open
+                && oldest_open == watched_launch
+            {
+                self.inspect(sequence, stalled_for.elapsed())?;
             } else {
                 watched_launch = oldest_open;
                 stalled_for = Stopwatch::start();
@@ -208,9 +210,9 @@ impl Watchdog {
         }
     }
 
-    fn inspect(&self, stalled_for: Duration) -> Result<()> {
+    fn inspect(&self, sequence: u64, stalled_for: Duration) -> Result<()> {
         interrupt::check(stalled_for)?;
-        self.monitor.inspect(stalled_for, Pacing::Free)?;
+        self.monitor.inspect(sequence, stalled_for, Pacing::Free)?;
         let in_use = self.in_use.try_lock();
         // A launch on a non-blocking communicator asks NCCL for itself, and two threads must not.
         if in_use.is_none() && self.comms.is_non_blocking() {
