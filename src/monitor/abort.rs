@@ -29,8 +29,7 @@ impl Monitor {
     /// everything on this machine that their wrong data can reach. Gives the longest poll interval
     /// of the worlds that it reaches.
     pub fn taint(self: &Arc<Self>) -> Duration {
-        // The thread that failed may not have told the peers yet, and they put a taint without a
-        // failure down to another communicator.
+        // The peers put a taint without a failure down to another communicator.
         self.publish_failure();
         self.dependents
             .release(self.peers.as_ref(), self.progress.last_sound());

@@ -235,7 +235,9 @@ impl Monitor {
         self.progress.failure().cloned().unwrap_or(error)
     }
 
-    fn publish_failure(&self) {
+    /// For a communicator that has failed. A thread that sees the failure calls this before it lets
+    /// the peers feel it, since the one in [`Monitor::fail`] may not have told them yet.
+    pub fn publish_failure(&self) {
         if let Some(peers) = &self.peers {
             peers.publish_failure(&self.report());
         }

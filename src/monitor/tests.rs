@@ -42,7 +42,7 @@ fn cause_in(report: &Report) -> Option<String> {
 }
 
 #[test]
-fn a_report_from_before_a_failure_hides_it_on_no_machine() {
+fn a_report_from_before_a_failure_does_not_replace_it() {
     let folder = tempfile::tempdir().unwrap();
     let store = FileStore::open(Some(folder.path()), "job").unwrap();
     let store = StoreHandle::without_thread(Box::new(store));

@@ -257,7 +257,11 @@ impl Watchdog {
 
     fn release(&self) {
         let has_failed = self.monitor.progress.failure().is_some();
-        self.monitor.leave();
+        if has_failed {
+            self.monitor.publish_failure();
+        } else {
+            self.monitor.leave();
+        }
         let _unused = self.exclude_launches();
         // Freeing waits for the GPU, so it must not come between the launches of this process's
         // other ranks. But the lock cannot be held until the program destroys a graph of its own.

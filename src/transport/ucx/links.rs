@@ -88,6 +88,7 @@ impl Links {
 }
 
 fn publish_cause(monitor: &Monitor) {
+    monitor.publish_failure();
     if let Some(remote) = monitor.remote_peers() {
         remote.flush();
     }
