@@ -249,15 +249,15 @@ impl Peers {
         }
     }
 
-    /// Shows a report with this rank's failure to every machine.
+    /// Shows a report with this rank's failure to every machine. The store gets only the first.
     pub(super) fn publish_failure(&self, report: &Report) {
         let mut has_shown_failure = self.has_shown_failure.lock();
-        *has_shown_failure = true;
         self.own().write_report(report);
         // Before the state, which makes other ranks fail and publish that in turn.
-        if let Some(remote) = &self.remote {
+        if !*has_shown_failure && let Some(remote) = &self.remote {
             remote.publish_failure(self.rank, report);
         }
+        *has_shown_failure = true;
         self.own().advance(RankState::Failed);
     }
 

@@ -11,7 +11,6 @@
 //!
 //! No request is waited for beyond a moment. The calls' own deadlines cover a store that is down.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -53,7 +52,6 @@ pub struct RemotePeers {
     have_met_in_store: bool,
     poll_interval: Duration,
     polls: Mutex<Polls>,
-    has_published_failure: AtomicBool,
 }
 
 fn report_key(rank: usize) -> String {
@@ -95,7 +93,6 @@ impl RemotePeers {
                 last: None,
                 count: rank,
             }),
-            has_published_failure: AtomicBool::new(false),
         }
     }
 
@@ -132,13 +129,11 @@ impl RemotePeers {
             .submit(move |store| store.set(&report_key(rank), &report));
     }
 
-    /// Only the first call counts, and it returns at once.
+    /// Returns at once.
     pub(super) fn publish_failure(&self, rank: usize, report: &Report) {
-        if !self.has_published_failure.swap(true, Relaxed) {
-            let (key, notice) = (self.cause_key(), notice(rank, report));
-            self.store.submit(move |store| store.claim(&key, &notice));
-            self.publish(rank, report);
-        }
+        let (key, notice) = (self.cause_key(), notice(rank, report));
+        self.store.submit(move |store| store.claim(&key, &notice));
+        self.publish(rank, report);
     }
 
     /// Waits a moment for what has been published to reach the store.
