@@ -1,6 +1,7 @@
 -- Drivers and launches that fail. Each case runs in a process of its own.
 local assert = require 'luassert'
 local awaitRelease = require 'spec.support.standin.await_release'
+local core = require 'nccl.core'
 local nccl = require 'nccl'
 local raises = require 'spec.support.raises'
 local standin = require 'spec.support.standin.control'
@@ -224,6 +225,20 @@ case('waits at its exit for a kernel of NCCL 2.18, which is slow to notice an ab
   standin.stall(0)
   comm:allReduce(t, nil, true)
   -- The stand-in complains on standard error if the exit does not wait.
+  os.exit(0)
+end)
+
+case('waits at its exit for the abort of a communicator within the process', function()
+  local comm = nccl.createCommunicators { 2, 4 }
+  local list = zerosOn { 2, 4 }
+  comm:allReduce(list)
+  standin.slowAbort(300)
+  standin.stall(SYSTEM_ERROR)
+  comm:allReduce(list, nil, true)
+  -- The stand-in complains on standard error if the exit comes in the middle of that abort.
+  while not standin.calls().ncclCommAbort do
+    core.sleep(0.001)
+  end
   os.exit(0)
 end)
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::teardown;
 use crate::error::Result;
 use crate::fork::OriginProcess;
 use crate::monitor::TICK;
@@ -27,7 +28,7 @@ struct Abandoned {
 
 static ABANDONED: Mutex<Vec<Abandoned>> = Mutex::new(Vec::new());
 
-/// Exiting tears down CUDA's runtime, which aborts the process if a thread is still loading kernels
+/// Exiting tears down CUDA's runtime, which can crash under a thread that is still loading kernels
 /// through it.
 extern "C" fn let_settle() {
     let abandoned = std::mem::take(&mut *ABANDONED.lock());
@@ -43,6 +44,9 @@ extern "C" fn let_settle() {
             wait::at_most(settled_at.saturating_duration_since(Instant::now()), || {
                 thread.is_finished()
             });
+            if !thread.is_finished() {
+                teardown::keep_exit_status();
+            }
         }
     }
 }

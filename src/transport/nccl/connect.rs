@@ -64,9 +64,7 @@ impl Connection {
             comms.map_err(|error| monitor.check_peers_can_connect().err().unwrap_or(error))?;
 
         let (watchdog, thread) = Watchdog::start(monitor.clone(), comms, gpus[0])?;
-        if watchdog.spans_processes() {
-            exit::register(&watchdog);
-        }
+        exit::register(&watchdog);
         Ok(Self {
             watchdog,
             watchdog_thread: Some(thread),

@@ -1,4 +1,4 @@
-//! Ends the communicators that span processes when this one exits.
+//! What becomes of NCCL's communicators when the process exits.
 //!
 //! Exiting tears down CUDA's runtime, which crashes the process if a thread is still using it. So
 //! the exit waits for the watchdogs, though never for good.
@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::teardown;
 use super::watchdog::Watchdog;
 use crate::bootstrap::close_stores_at_exit;
 use crate::exit_list::ExitList;
@@ -16,25 +17,33 @@ const EXIT_GRACE: Duration = Duration::from_secs(3);
 /// How long, before that, it waits for each kernel that is slow to notice an abort.
 const SLOW_ABORT_GRACE: Duration = Duration::from_secs(60);
 
-static WATCHDOGS: ExitList<Watchdog> = ExitList::new(end_all);
+/// The communicators with other processes, which the exit ends.
+static SPANNING: ExitList<Watchdog> = ExitList::new(end_spanning);
+/// Those within this process. No peer waits for them, so only the ones that are already ending
+/// matter.
+static LOCAL: ExitList<Watchdog> = ExitList::new(await_local);
 
 pub fn register(watchdog: &Arc<Watchdog>) {
-    close_stores_at_exit();
-    WATCHDOGS.add(watchdog);
+    if watchdog.spans_processes() {
+        close_stores_at_exit();
+        SPANNING.add(watchdog);
+    } else {
+        LOCAL.add(watchdog);
+    }
 }
 
 /// Whether this process has a communicator with other processes, whose kernels anything on the GPU
 /// may be behind.
 pub fn any_spans_processes() -> bool {
-    WATCHDOGS.is_any_alive()
+    SPANNING.is_any_alive()
 }
 
 /// Those of this process's communicators with other processes.
 pub fn watchdogs() -> Vec<Arc<Watchdog>> {
-    WATCHDOGS.alive()
+    SPANNING.alive()
 }
 
-extern "C" fn end_all() {
+extern "C" fn end_spanning() {
     let watchdogs = watchdogs();
     for watchdog in &watchdogs {
         watchdog.catch_up();
@@ -51,6 +60,24 @@ extern "C" fn end_all() {
     wait::at_most(EXIT_GRACE, || {
         !watchdogs.iter().any(|watchdog| watchdog.awaits_release())
     });
+    give_up_on(&watchdogs);
+}
+
+extern "C" fn await_local() {
+    let mut watchdogs = LOCAL.alive();
+    watchdogs.retain(|watchdog| watchdog.is_ending());
+    // A release waits for the program's own graphs, which the program will not destroy now.
+    let can_release = |watchdog: &Arc<Watchdog>| {
+        watchdog.awaits_release() && !watchdog.graphs.has_program_capture()
+    };
+    wait::at_most(EXIT_GRACE, || !watchdogs.iter().any(can_release));
+    give_up_on(&watchdogs);
+}
+
+fn give_up_on(watchdogs: &[Arc<Watchdog>]) {
+    if watchdogs.iter().any(|watchdog| watchdog.awaits_release()) {
+        teardown::keep_exit_status();
+    }
 }
 
 /// Each queued kernel must notice the abort for itself.

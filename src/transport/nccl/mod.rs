@@ -20,6 +20,7 @@ mod marks;
 mod passes;
 mod raw_comms;
 mod registry;
+mod teardown;
 mod warm_shapes;
 mod watchdog;
 

@@ -126,6 +126,11 @@ impl Watchdog {
         !self.has_released() && !self.is_connecting()
     }
 
+    /// Whether it has failed or been closed, so that its thread will release it.
+    pub fn is_ending(&self) -> bool {
+        self.monitor.progress.failure().is_some() || *self.is_closing.lock()
+    }
+
     /// True the first time that it is asked after a failure. An abort that never ends then delays
     /// only one new communicator.
     pub fn is_newly_failed(&self) -> bool {
