@@ -80,8 +80,27 @@ fn wait_for_room(file: BorrowedFd) -> io::Result<()> {
     }
 }
 
+unsafe extern "C" {
+    #[link_name = "stdin"]
+    static C_STDIN: *mut libc::FILE;
+    #[link_name = "stdout"]
+    static C_STDOUT: *mut libc::FILE;
+    fn ftrylockfile(stream: *mut libc::FILE) -> libc::c_int;
+    fn funlockfile(stream: *mut libc::FILE);
+}
+
 /// Writes out what Lua's files hold, which C would do only at the very end of an exit.
+///
+/// That takes every stream's lock, and a thread that waits for input holds standard input's for
+/// good. Only standard output is written out then.
 pub fn flush_all() {
-    // SAFETY: null means every stream.
-    unsafe { libc::fflush(std::ptr::null_mut()) };
+    // SAFETY: C's standard streams stay valid, and null means every stream.
+    unsafe {
+        if ftrylockfile(C_STDIN) == 0 {
+            funlockfile(C_STDIN);
+            libc::fflush(std::ptr::null_mut());
+        } else {
+            libc::fflush(C_STDOUT);
+        }
+    }
 }

@@ -6,6 +6,7 @@ local contains = require 'spec.support.process.contains'
 
 -- Its function STUCK returns to its work only once the teardown has begun. The program's handler runs after that.
 local LIBRARY = [[
+  #include <pthread.h>
   #include <stdatomic.h>
   #include <stdio.h>
   #include <stdlib.h>
@@ -20,8 +21,17 @@ local LIBRARY = [[
     IN_TEARDOWN();
   }
   static void programs_handler(void) { puts("handled"); }
+  // NCCL registers some of its handlers as it starts.
+  static void register_late(void) { usleep(700000), atexit(tear_down), setenv("HAS_STARTED", "", 1); }
+  static void *read_pipe(void *unused) { return getchar(), unused; }
+  static void await_input(void) {
+    int ends[2];
+    pthread_t reader;
+    pipe(ends), dup2(ends[0], 0), pthread_create(&reader, 0, read_pipe, 0);
+  }
   __attribute__((constructor)) static void load(void) { atexit(programs_handler), atexit(tear_down); }
   int STUCK(void) {
+    AT_START();
     while (!is_torn_down) usleep(1000);
     has_noticed = 1;
     IN_THREAD();
@@ -30,6 +40,10 @@ local LIBRARY = [[
 
 local FAILED_INIT = [[
   raises(function() nccl.init { id = nccl.getUniqueId(), rank = 1, size = 2, timeout = 0.2 } end, 'timeout')
+]]
+
+local LATE_START = FAILED_INIT .. [[
+  while not os.getenv('HAS_STARTED') do core.sleep(0.01) end
 ]]
 
 local OPEN_WORLD = [[
@@ -54,6 +68,14 @@ end
 local CASES = {
   { 'finishes its exit if a start that timed out faults', FAILED_INIT, finishesItsExit, thread = 'fault' },
   { 'finishes its exit if a start that timed out aborts', FAILED_INIT, finishesItsExit, thread = 'abort' },
+  {
+    'finishes its exit if such a start has added to the teardown',
+    LATE_START,
+    finishesItsExit,
+    start = 'register_late',
+    thread = 'fault',
+  },
+  { 'finishes its exit while another thread waits for input', FAILED_INIT, finishesItsExit, start = 'await_input' },
   { "finishes its exit if a world's end faults", OPEN_WORLD, finishesItsExit, stuck = 'Destroy', thread = 'fault' },
   {
     'keeps its status if the teardown waits for such a thread',
@@ -80,8 +102,10 @@ describe('on a stand-in whose teardown crashes, a process', function()
     for index, case in ipairs(CASES) do
       env.LUA_NCCL_LIBRARY = cc.library(('%s/nccl-%d.so'):format(stage.folder, index), LIBRARY, {
         '-DSTUCK=ncclComm' .. (case.stuck or 'InitRank'),
+        '-DAT_START=' .. (case.start or 'nothing'),
         '-DIN_THREAD=' .. (case.thread or 'pause'),
         '-DIN_TEARDOWN=' .. (case.teardown or 'nothing'),
+        '-pthread',
         '-Wl,--no-as-needed',
         '-L' .. stage.folder,
         '-lcuda',

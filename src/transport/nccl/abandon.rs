@@ -28,6 +28,26 @@ struct Abandoned {
 
 static ABANDONED: Mutex<Vec<Abandoned>> = Mutex::new(Vec::new());
 
+/// Registers [`let_settle`] again as the exit begins. NCCL and CUDA register handlers of their own
+/// as they start, which the abandoned thread may do at any time, and the latest runs first.
+struct SettleFirst;
+
+impl Drop for SettleFirst {
+    fn drop(&mut self) {
+        settle_at_exit();
+    }
+}
+
+thread_local! {
+    /// `exit` drops its thread's locals before it runs any handler.
+    static SETTLE_FIRST: SettleFirst = const { SettleFirst };
+}
+
+fn settle_at_exit() {
+    // SAFETY: the module is never unloaded.
+    unsafe { libc::atexit(let_settle) };
+}
+
 /// Exiting tears down CUDA's runtime, which can crash under a thread that is still loading kernels
 /// through it.
 extern "C" fn let_settle() {
@@ -78,9 +98,9 @@ pub fn run_abandonably<T: Send + 'static>(
                 settled_at: (started + SETTLED).max(Instant::now() + LAST_CHANCE),
                 origin: OriginProcess::default(),
             });
-            // SAFETY: the module is never unloaded. Registered anew each time, this runs before
-            // NCCL's own handlers.
-            unsafe { libc::atexit(let_settle) };
+            // The first serves if another thread ends the process.
+            settle_at_exit();
+            let _ = SETTLE_FIRST.try_with(|_| ());
             Err(error)
         }
     }

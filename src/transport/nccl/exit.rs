@@ -57,25 +57,30 @@ extern "C" fn end_spanning() {
     watchdogs
         .iter()
         .for_each(|watchdog| await_slow_kernels(watchdog));
-    wait::at_most(EXIT_GRACE, || {
-        !watchdogs.iter().any(|watchdog| watchdog.awaits_release())
-    });
-    give_up_on(&watchdogs);
+    await_releases(&watchdogs);
 }
 
 extern "C" fn await_local() {
-    let mut watchdogs = LOCAL.alive();
-    watchdogs.retain(|watchdog| watchdog.is_ending());
-    // A release waits for the program's own graphs, which the program will not destroy now.
-    let can_release = |watchdog: &Arc<Watchdog>| {
-        watchdog.awaits_release() && !watchdog.graphs.has_program_capture()
-    };
-    wait::at_most(EXIT_GRACE, || !watchdogs.iter().any(can_release));
-    give_up_on(&watchdogs);
+    // Otherwise that is left to `end_spanning`, since their releases may be behind its kernels.
+    if watchdogs().is_empty() {
+        await_releases(&[]);
+    }
 }
 
-fn give_up_on(watchdogs: &[Arc<Watchdog>]) {
-    if watchdogs.iter().any(|watchdog| watchdog.awaits_release()) {
+/// Waits for those of `spanning`, and of the communicators within this process that are ending.
+fn await_releases(spanning: &[Arc<Watchdog>]) {
+    let local = LOCAL.alive();
+    let spanning = || spanning.iter().filter(|watchdog| watchdog.awaits_release());
+    // An abort of a spanning one can fail more of these at any time.
+    let local = || {
+        let ending = local.iter().filter(|watchdog| watchdog.is_ending());
+        ending.filter(|watchdog| watchdog.awaits_release())
+    };
+    wait::at_most(EXIT_GRACE, || {
+        // A release waits for the program's own graphs, which it will not destroy now.
+        spanning().count() == 0 && local().all(|watchdog| watchdog.graphs.has_program_capture())
+    });
+    if spanning().chain(local()).count() > 0 {
         teardown::keep_exit_status();
     }
 }
