@@ -35,6 +35,10 @@ impl<T> ExitList<T> {
         });
     }
 
+    pub fn has_handler(&self) -> bool {
+        self.registration.is_completed()
+    }
+
     pub fn add(&self, value: &Arc<T>) {
         self.register_handler();
         self.owner.store(std::process::id(), Relaxed);

@@ -20,14 +20,15 @@ local LIBRARY = [[
     usleep(50000);
     IN_TEARDOWN();
   }
-  static void programs_handler(void) { puts("handled"); }
+  static int input[2] = {-1, -1};
+  // The reader must return, since the last flush of a newer glibc waits for it.
+  static void programs_handler(void) { puts("handled"), close(input[1]); }
   // NCCL registers some of its handlers as it starts.
   static void register_late(void) { usleep(700000), atexit(tear_down), setenv("HAS_STARTED", "", 1); }
   static void *read_pipe(void *unused) { return getchar(), unused; }
   static void await_input(void) {
-    int ends[2];
     pthread_t reader;
-    pipe(ends), dup2(ends[0], 0), pthread_create(&reader, 0, read_pipe, 0);
+    pipe(input), dup2(input[0], 0), pthread_create(&reader, 0, read_pipe, 0);
   }
   __attribute__((constructor)) static void load(void) { atexit(programs_handler), atexit(tear_down); }
   int STUCK(void) {

@@ -1,5 +1,6 @@
 //! Calls that NCCL may never return from, on threads that can be given up.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{TryRecvError, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -27,6 +28,7 @@ struct Abandoned {
 }
 
 static ABANDONED: Mutex<Vec<Abandoned>> = Mutex::new(Vec::new());
+static HAS_ABANDONED: AtomicBool = AtomicBool::new(false);
 
 /// Registers [`let_settle`] again as the exit begins. NCCL and CUDA register handlers of their own
 /// as they start, which the abandoned thread may do at any time, and the latest runs first.
@@ -34,7 +36,9 @@ struct SettleFirst;
 
 impl Drop for SettleFirst {
     fn drop(&mut self) {
-        settle_at_exit();
+        if HAS_ABANDONED.load(Relaxed) {
+            settle_at_exit();
+        }
     }
 }
 
@@ -77,6 +81,8 @@ pub fn run_abandonably<T: Send + 'static>(
     task: impl FnOnce() -> Result<T> + Send + 'static,
     check: impl FnMut(Duration) -> Result<()>,
 ) -> Result<T> {
+    // Its first use takes the dynamic loader's lock, which the task may later be stuck with.
+    let _ = SETTLE_FIRST.try_with(|_| ());
     let started = Instant::now();
     let (sender, receiver) = channel();
     let thread = threads::spawn("nccl-connect", move || {
@@ -98,9 +104,9 @@ pub fn run_abandonably<T: Send + 'static>(
                 settled_at: (started + SETTLED).max(Instant::now() + LAST_CHANCE),
                 origin: OriginProcess::default(),
             });
-            // The first serves if another thread ends the process.
+            HAS_ABANDONED.store(true, Relaxed);
+            // This covers an exit from another thread, which does not drop this thread's locals.
             settle_at_exit();
-            let _ = SETTLE_FIRST.try_with(|_| ());
             Err(error)
         }
     }

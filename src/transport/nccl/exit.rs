@@ -61,8 +61,8 @@ extern "C" fn end_spanning() {
 }
 
 extern "C" fn await_local() {
-    // Otherwise that is left to `end_spanning`, since their releases may be behind its kernels.
-    if watchdogs().is_empty() {
+    // `end_spanning` waits for these too, after it has ended the kernels that they may be behind.
+    if !SPANNING.has_handler() {
         await_releases(&[]);
     }
 }
@@ -77,7 +77,7 @@ fn await_releases(spanning: &[Arc<Watchdog>]) {
         ending.filter(|watchdog| watchdog.awaits_release())
     };
     wait::at_most(EXIT_GRACE, || {
-        // A release waits for the program's own graphs, which it will not destroy now.
+        // A release waits until the program destroys its own graphs, and it is too late for that.
         spanning().count() == 0 && local().all(|watchdog| watchdog.graphs.has_program_capture())
     });
     if spanning().chain(local()).count() > 0 {
