@@ -75,6 +75,11 @@ for _, ranks in ipairs(RANKS) do
   local row = cpu[('threads/%d/float32'):format(ranks)]
   table.insert(lines, { '`host`, one process', ranks, '', '', cell(row, '64MiB') })
 end
+local betweenHosts = { '`ucx`', 2 }
+for _, size in ipairs(SIZES) do
+  table.insert(betweenHosts, cell(cpu['cluster/openmpi-tcp/allReduce/' .. size], size))
+end
+table.insert(lines, betweenHosts)
 print(markdown.table({ 'transport', 'ranks', '1 KiB', '1 MiB', '64 MiB' }, lines))
 
 --- The ratios of a section's allReduce rows against size, as a line for each number of ranks.
